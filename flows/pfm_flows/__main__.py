@@ -1,0 +1,3 @@
+from pfm_flows.cli import main
+
+main()

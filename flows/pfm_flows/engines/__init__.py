@@ -1,0 +1,1 @@
+"""Start, use and stop Ray and Prefect."""

@@ -1,0 +1,130 @@
+"""Ray: started or joined when a stage first needs it."""
+
+import math
+import os
+import secrets
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+from pfm_core.errors import Failure, Mistake
+from pfm_flows.engines.reaper import MARK, reaped
+
+
+@dataclass(frozen=True)
+class Resources:
+    node_cpus: list[int]
+    gpus: int
+
+    def cpus_for_each(self, workers: int) -> float:
+        """An equal share of the smallest node, which is a fraction of a CPU if workers outnumber them."""
+        share = min(self.node_cpus) / math.ceil(workers / len(self.node_cpus))
+        return int(share) or math.floor(share * 100) / 100
+
+
+@contextmanager
+def embedded_ray() -> Iterator[None]:
+    """Ray on this machine alone: on loopback, behind a token, and calling nobody."""
+    # Ray reads these as it is imported, and its processes inherit them.
+    os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    os.environ |= {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_worker_niceness": "0"}
+    os.environ.setdefault("RAY_AUTH_MODE", "token")
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    import ray
+    from ray._private import node, ray_constants
+
+    with reaped() as folder, mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        workers = {MARK: folder, "GLOO_SOCKET_IFNAME": "lo0" if os.uname().sysname == "Darwin" else "lo"}
+        try:
+            # The API server starts even without a dashboard, and asks the cloud providers' metadata
+            # addresses where it runs. There is no setting against that, and nothing here needs the server.
+            with mock.patch.dict(os.environ, workers), mock.patch.object(node.Node, "start_api_server"):
+                ray.init("local", include_dashboard=False, _temp_dir=folder)
+            yield
+        finally:
+            ray.shutdown()
+
+
+class Cluster(ExitStack):
+    def __init__(self, address: str) -> None:
+        super().__init__()
+        self.address = address
+        self._remote: Any = None
+        self._gpu_remote: Any = None
+
+    def connect(self) -> Any:
+        """The `ray` module, connected. A program that has started Ray itself keeps its own."""
+        if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
+            self.enter_context(embedded_ray() if self.address == "local" else self._joined())
+        import ray
+
+        if not self._remote:
+            self._remote = ray.remote(_call)
+            self._gpu_remote = ray.remote(max_calls=1)(_call_once)  # only ending a worker frees its GPU's memory
+        return ray
+
+    @contextmanager
+    def _joined(self) -> Iterator[None]:
+        import ray
+
+        try:
+            ray.init(self.address)
+        except (ConnectionError, ValueError) as error:
+            raise Mistake(f"cluster.address: no Ray cluster answers at {self.address}: {error}") from None
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+    def resources(self) -> Resources:
+        nodes = [node["Resources"] for node in self.connect().nodes() if node["Alive"]]
+        cpus = [int(node["CPU"]) for node in nodes if node.get("CPU")]
+        return Resources(cpus or [1], int(sum(node.get("GPU", 0) for node in nodes)))
+
+    def submit(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """A reference to `function(*arguments)`. An argument may be a reference, or a list of them."""
+        self.connect()
+        remote = self._gpu_remote if options.get("num_gpus") else self._remote
+        return remote.options(name=function.__name__, **options).remote(function, *arguments)
+
+    def get(self, reference: Any) -> Any:
+        ray = self.connect()
+        try:
+            return ray.get(reference)
+        except ray.exceptions.RayTaskError as error:
+            raise (error.cause if isinstance(error.cause, Failure) else error) from None
+
+    def each(self, function: Callable[..., Any], calls: Iterable[tuple[Any, ...]]) -> Iterator[tuple[int, Any]]:
+        """The index and result of each call, as it finishes. Only a few wait in Ray at a time."""
+        waiting: dict[Any, int] = {}
+        limit = 4 * sum(self.resources().node_cpus)
+
+        def finished() -> tuple[int, Any]:
+            [ready], _ = self.connect().wait(list(waiting))
+            return waiting.pop(ready), self.get(ready)
+
+        for index, arguments in enumerate(calls):
+            waiting[self.submit(function, *arguments)] = index
+            if len(waiting) == limit:
+                yield finished()
+        while waiting:
+            yield finished()
+
+
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    import ray
+
+    def fetched(argument: Any) -> Any:
+        listed = isinstance(argument, list) and argument and isinstance(argument[0], ray.ObjectRef)
+        return ray.get(argument) if listed else argument
+
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # a task has one CPU
+    return function(*map(fetched, arguments))
+
+
+def _call_once(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Ray counts a worker's calls by function, so this one needs a name of its own."""
+    return _call(function, *arguments)

@@ -1,0 +1,70 @@
+"""The input files of a run, in the order in which they arrived."""
+
+from dataclasses import asdict, dataclass
+
+from pfm_core import storage
+from pfm_core.errors import Mistake
+from pfm_core.files import File, content_hashes, find_files
+from pfm_flows.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Entry:
+    source: str
+    file: File
+    content: str  # a hash, or a remote file's ETag
+    arrival: int  # 0 for the files of the recipe's first run, 1 for those that were new in a later one, ...
+
+
+@dataclass(frozen=True)
+class Listing:
+    entries: list[Entry]
+    skipped: dict[str, list[str]]  # by source, the files of a kind that no reader takes
+
+    @staticmethod
+    def of(recipe: Recipe) -> "Listing":
+        from pfm_core.corpus.readers import READERS
+
+        arrivals: dict[str, int] = storage.read_json(_state(recipe, "arrivals")) or {}
+        now = max(arrivals.values(), default=-1) + 1
+        entries, skipped = [], {}
+        for name, source in recipe.sources.items():
+            try:
+                found = [file for file in find_files(source.path) if not file.url.startswith(f"{recipe.workspace}/")]
+            except Mistake as error:
+                raise Mistake(f"sources.{name}.path: {error}") from None
+            skipped[name] = [file.name for file in found if file.extension not in READERS]
+            if not (files := [file for file in found if file.extension in READERS]):
+                raise Mistake(
+                    f"sources.{name}.path: pfm reads none of the files at {source.path} "
+                    f"({', '.join(skipped[name][:3])}). It reads {', '.join(READERS)}, also as .gz or .zst."
+                )
+            for file, content in zip(files, content_hashes(files), strict=True):
+                entries.append(Entry(name, file, content, arrivals.get(f"{name}/{file.name}", now)))
+        return Listing(sorted(entries, key=lambda entry: entry.arrival), skipped)
+
+    def record_arrivals(self, recipe: Recipe) -> None:
+        known = storage.read_json(_state(recipe, "arrivals")) or {}
+        ours = {f"{entry.source}/{entry.file.name}": entry.arrival for entry in self.entries}
+        if ours.keys() - known.keys():
+            storage.write_json(_state(recipe, "arrivals"), ours | known)
+
+    def freeze(self, recipe: Recipe) -> None:
+        """Keep this list for finishing a pretraining that starts on it."""
+        storage.write_json(_state(recipe, "frozen"), {"paths": _paths(recipe), **asdict(self)})
+
+    @staticmethod
+    def frozen(recipe: Recipe) -> "Listing | None":
+        saved = storage.read_json(_state(recipe, "frozen"))
+        if not saved or saved["paths"] != _paths(recipe):
+            return None
+        entries = [Entry(**entry | {"file": File(**entry["file"])}) for entry in saved["entries"]]
+        return Listing(entries, saved["skipped"])
+
+
+def _paths(recipe: Recipe) -> dict[str, str]:
+    return {name: source.path for name, source in recipe.sources.items()}
+
+
+def _state(recipe: Recipe, name: str) -> str:
+    return f"{recipe.workspace}/recipes/{recipe.name}/{name}.json"

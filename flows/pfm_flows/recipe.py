@@ -1,0 +1,85 @@
+"""The recipe: the settings of every stage, and how they must fit together."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from pfm_core.corpus.settings import Dedup, Filter, Source
+from pfm_core.errors import suggest
+from pfm_core.settings import Count, Location, ModelName, Settings
+from pfm_core.tasks.settings import Evaluate
+from pfm_core.training.settings import Finetune, Pretrain
+
+
+def _name(name: str) -> str:
+    if not name.replace("-", "").replace("_", "").isalnum() or len(name) > 100:
+        raise ValueError(f"'{name}' cannot be a name: use up to 100 letters, digits, - and _")
+    return name
+
+
+Name = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_name)]
+
+
+class Cluster(Settings):
+    address: str = "local"
+    """`local` starts Ray for the run, on this machine. Otherwise a Ray cluster's `host:port`, or `auto`."""
+
+
+class Tokenizer(Settings):
+    kind: Literal["bpe"] = "bpe"
+    """SentencePiece BPE with byte fallback."""
+    vocab_size: Annotated[Count, Field(ge=300, le=1 << 20)] | None = None
+    """By default from 1,024 to 32,768, growing with the corpus."""
+    origin: ModelName | None = Field(None, alias="from")
+    """A folder or hub name whose tokenizer to use instead of training one."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.origin and self.vocab_size:
+            raise ValueError("`from` fixes the vocabulary; leave out vocab_size")
+        return self
+
+
+class Recipe(Settings):
+    name: Name = "recipe"
+    """Names the runs in the Prefect UI; by default the recipe file's name."""
+    workspace: Location = Field("workspace", validate_default=True)
+    """The folder or URL for everything that runs produce."""
+    seed: int = Field(0, ge=0, lt=1 << 63)
+    """Seeds the initial weights and the order of the batches."""
+    cluster: Cluster = Cluster()
+    sources: dict[Name, Source] = {}
+    filter: Filter = Filter()
+    dedup: Dedup = Dedup()
+    tokenizer: Tokenizer = Tokenizer()
+    pretrain: Pretrain = Pretrain()
+    finetune: dict[Name, Finetune] = {}
+    evaluate: dict[Name, Evaluate] = {}
+
+    def subject_of(self, evaluation: str) -> str:
+        """The model that an evaluation scores: `pretrain`, or a finetune's name."""
+        settings, namesake = self.evaluate[evaluation], self.finetune.get(evaluation)
+        return settings.of or (evaluation if namesake and namesake.task == settings.task else "pretrain")
+
+    @model_validator(mode="after")
+    def _check_links(self) -> Self:
+        if not self.sources and not self.pretrain.origin:
+            raise ValueError("`sources` is missing. Name at least one, as in `sources: {docs: my-folder/}`")
+        if self.pretrain.origin and (self.tokenizer.origin or self.tokenizer.vocab_size):
+            raise ValueError("tokenizer: `pretrain.from` brings its own tokenizer; leave this section out")
+        models = ["pretrain"]
+        for name, finetune in self.finetune.items():
+            if name == "pretrain":
+                raise ValueError("finetune.pretrain: that name is the pretrained model's; choose another")
+            if finetune.origin not in models:
+                hint = suggest(finetune.origin, models)
+                raise ValueError(f"finetune.{name}.from: no model '{finetune.origin}' comes before it. {hint}")
+            models.append(name)
+        for name, evaluation in self.evaluate.items():
+            if (subject := self.subject_of(name)) not in models:
+                raise ValueError(f"evaluate.{name}.of: there is no model '{subject}'. {suggest(subject, models)}")
+            if subject != "pretrain" and (task := self.finetune[subject].task) != evaluation.task:
+                raise ValueError(f"evaluate.{name}.of: '{subject}' is trained to {task}, not for {evaluation.task}")
+            if evaluation.task == "classify" and subject == "pretrain" and self.sources:
+                raise ValueError(f"evaluate.{name}: classify needs a classifier. Name a finetune with `of`")
+        return self

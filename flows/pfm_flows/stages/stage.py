@@ -1,0 +1,82 @@
+"""A stage is a function from artifacts to an artifact."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from pfm_core import storage
+from pfm_core.errors import Mistake
+from pfm_core.files import content_hashes, one_file
+from pfm_flows.listing import Listing
+from pfm_flows.recipe import Recipe
+from pfm_flows.workspace import Artifact
+
+if TYPE_CHECKING:
+    from pfm_flows.stages.job import Job
+
+Inputs = Mapping[str, Artifact]  # by stage
+
+
+@dataclass(frozen=True)
+class Output:
+    digest: str  # of all that later stages read
+    stats: dict[str, Any]
+    files: list[str] = field(default_factory=list)
+
+    @staticmethod
+    def of_folder(digests: Mapping[str, str], stats: dict[str, Any]) -> "Output":
+        """For a stage that writes a Hugging Face folder, given each file's digest."""
+        return Output(storage.digest(digests), stats, list(digests))
+
+
+class Stage(ABC):
+    """The key hashes `version`, `settings`, `outside_inputs` and the digests of the stages in `needs`."""
+
+    name: str
+    needs: tuple[str, ...] = ()
+    version = 1  # raise it when the same settings and inputs come to give another output
+
+    def __init__(self, recipe: Recipe, listing: Listing) -> None:
+        self.recipe, self.listing = recipe, listing
+
+    def settings(self, inputs: Inputs) -> dict[str, Any]:
+        """Every setting that decides the output, with defaults filled in."""
+        return {}
+
+    def outside_inputs(self) -> dict[str, str]:
+        """A digest of each thing read from outside the workspace, under the words that name it."""
+        return {}
+
+    def forecast(self, inputs: Inputs) -> dict[str, Any]:
+        """What `plan` shows, though some inputs may not exist yet."""
+        return self.settings(inputs)
+
+    def check(self) -> None:  # noqa: B027 (most have nothing to check)
+        """Raise a `Mistake` now that would otherwise stop the run later."""
+
+    @abstractmethod
+    def run(self, job: "Job") -> Output: ...
+
+    def export(self, artifact: Artifact, destination: str) -> None:
+        if not artifact.files:
+            raise Mistake(f"{self.name} has nothing to export: choose a data stage up to dedup, or a model.")
+        ours = (storage.read_json(f"{destination}/config.json") or {}).get("pfm_format")
+        if not ours and (taken := set(artifact.files) & set(storage.names(destination))):
+            for name in taken:
+                if storage.read(f"{destination}/{name}") != storage.read(f"{artifact.path}/{name}"):
+                    raise Mistake(f"{destination} already holds another {name}. Choose an empty folder.")
+        for name in artifact.files:
+            storage.copy(f"{artifact.path}/{name}", f"{destination}/{name}")
+
+
+def file_digest(setting: str, url: str) -> dict[str, str]:
+    """The `outside_inputs` of a stage that reads the one file that `setting` names."""
+    try:
+        return {f"the file in {setting}": content_hashes([one_file(url)])[0]}
+    except Mistake as error:
+        raise Mistake(f"{setting}: {error}") from None
+
+
+def stage_of_model(model: str) -> str:
+    return model if model == "pretrain" else f"finetune.{model}"

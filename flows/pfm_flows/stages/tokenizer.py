@@ -1,0 +1,103 @@
+"""Train the tokenizer on a sample of every source, or take a model's."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pfm_core import storage
+from pfm_core.errors import Mistake
+from pfm_core.models import origin
+from pfm_core.pieces import Piece
+from pfm_flows.listing import Listing
+from pfm_flows.stages.job import Job
+from pfm_flows.stages.stage import Inputs, Output, Stage
+
+SAMPLE_BYTES_PER_TOKEN = 2000  # of the vocabulary
+_SAMPLE_BYTES = 200 << 20
+_SAMPLE_PIECES = 128  # of each source
+_DEFAULT_SIZES = ((1e10, 32768), (1e9, 16384), (3e7, 8192), (1e6, 4096), (0, 1024))  # from so many bytes on
+
+
+def estimated_bytes(listing: Listing) -> dict[str, int]:
+    """Each source's text before it has been read. Compression shrinks text about three times."""
+    sizes: dict[str, int] = {}
+    for entry in listing.entries:
+        factor = 3 if entry.file.compression else 1.7 if entry.file.extension == ".parquet" else 1
+        sizes[entry.source] = sizes.get(entry.source, 0) + int(entry.file.size * factor)
+    return sizes
+
+
+class Tokenizer(Stage):
+    name = "tokenizer"
+
+    @property
+    def needs(self) -> tuple[str, ...]:  # type: ignore[override]
+        return () if self.borrowed else ("dedup",)
+
+    @property
+    def borrowed(self) -> str | None:
+        return self.recipe.tokenizer.origin or self.recipe.pretrain.origin
+
+    @functools.cached_property
+    def pinned(self) -> tuple[str, str]:
+        return origin.pin(str(self.borrowed), origin.TOKENIZER)
+
+    def settings(self, inputs: Inputs) -> dict[str, Any]:
+        if self.borrowed:
+            return {}
+        corpus = inputs["dedup"].stats["bytes"] if "dedup" in inputs else sum(estimated_bytes(self.listing).values())
+        default = next(size for least, size in _DEFAULT_SIZES if corpus >= least)
+        return {"kind": self.recipe.tokenizer.kind, "vocab_size": self.recipe.tokenizer.vocab_size or default}
+
+    def outside_inputs(self) -> dict[str, str]:
+        return {"the tokenizer in `from`": self.pinned[1]} if self.borrowed else {}
+
+    def forecast(self, inputs: Inputs) -> dict[str, Any]:
+        return {"from": self.pinned[0]} if self.borrowed else self.settings(inputs)
+
+    def run(self, job: Job) -> Output:
+        if self.borrowed:
+            tokenizer = origin.read_tokenizer(self.pinned[0])
+            files, size = tokenizer.files(), tokenizer.vocab_size
+        else:
+            files, size = self._train(job)
+        return Output.of_folder(storage.write_folder(job.folder, files), {"vocab_size": size})
+
+    def _train(self, job: Job) -> tuple[dict[str, bytes], int]:
+        from pfm_core.corpus.splits import training_passages
+
+        wanted = self.settings(job.inputs)["vocab_size"]
+        shares = _sample(job.inputs["dedup"].pieces(), min(SAMPLE_BYTES_PER_TOKEN * wanted, _SAMPLE_BYTES))
+        job.terminal.note(f"learning {wanted:,} tokens")
+        passages = [job.cluster.submit(training_passages, job.store, piece, share) for piece, share in shares]
+        files, size = job.cluster.get(job.cluster.submit(_learn, passages, wanted))
+        if size < wanted and self.recipe.tokenizer.vocab_size:
+            raise Mistake(
+                f"tokenizer.vocab_size: {wanted} is too large for this corpus, which gives a vocabulary of "
+                f"{size}. Lower it, leave it out, or add more text."
+            )
+        return files, size
+
+
+def _sample(pieces: Sequence[Piece], budget: int) -> Iterator[tuple[Piece, float]]:
+    """Pieces, and the share of each to read. A source counts by the root of its size, so small ones are heard."""
+    sources: dict[str, list[Piece]] = {}
+    for piece in pieces:
+        if piece.kept_bytes:
+            sources.setdefault(piece.source, []).append(piece)
+    roots = {name: math.sqrt(sum(piece.kept_bytes for piece in members)) for name, members in sources.items()}
+    for name, members in sources.items():
+        chosen = members[:: math.ceil(len(members) / _SAMPLE_PIECES)]
+        share = budget * roots[name] / sum(roots.values()) / sum(piece.kept_bytes for piece in chosen)
+        yield from ((piece, share) for piece in chosen)
+
+
+def _learn(passages: list[list[str]], vocab_size: int) -> tuple[dict[str, bytes], int]:
+    from pfm_tokenizers import train_bpe
+
+    if not any(text.strip() for text in itertools.chain(*passages)):
+        raise Mistake("The corpus is empty: no text is left to train the tokenizer on.")
+    tokenizer = train_bpe(itertools.chain(*passages), vocab_size)
+    return tokenizer.files(), tokenizer.vocab_size

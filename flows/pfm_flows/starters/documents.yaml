@@ -1,0 +1,25 @@
+# A model of your own documents. Only `sources` is required: `pfm plan` shows what is chosen for the rest.
+name: my-documents
+
+sources:
+  documents:
+    path: documents/    # a file, folder, glob or URL: JSON lines, Parquet, text or Markdown
+    # text_field: text  # where a record has its text
+    # weight: 2         # counts double in the mixture
+
+# filter: {preset: standard}        # or none
+# dedup: {exact: true, near: true}
+# tokenizer: {vocab_size: 8192}
+
+pretrain:
+  model: {size: 1m}     # up to 7b; or give layers, width, heads and context
+  # tokens: 20M
+  # workers: 2          # training processes, one per GPU
+
+# With little text, continuing a trained model beats a new one. Replace `pretrain` with:
+# pretrain: {from: HuggingFaceTB/SmolLM2-135M}
+
+# finetune:
+#   topic: {task: classify, train: train.csv, columns: {text: body, label: topic}}
+# evaluate:
+#   topic: {task: classify, data: dev.csv, columns: {text: body, label: topic}}

@@ -1,0 +1,1 @@
+"""Read, filter and deduplicate documents, a piece at a time."""

@@ -1,0 +1,182 @@
+"""Find duplicates across all pieces, in steps that a cluster can spread out.
+
+    bucket (per group) -> pair (per partition) -> gather (per group) -> resolve (once) -> decide (per group)
+
+Documents are numbered in corpus order. One is dropped if an *earlier* one matches it, so that new
+data never displaces a kept document. Only documents that share a bucket reach `resolve`.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from pfm_core.corpus.filtering import store_verdicts
+from pfm_core.corpus.settings import Dedup
+from pfm_core.pieces import Piece, Store
+
+Array = NDArray[Any]
+
+REASONS = EXACT, NEAR = "exact_duplicate", "near_duplicate"
+MIN_WORDS = 10  # a shorter text differs by what words leave out, as `a + b` does from `a - b`
+_CHUNK = 1 << 16  # pairs compared at a time
+
+
+@dataclass(frozen=True)
+class Group:
+    """Consecutive pieces, each with its table of signatures."""
+
+    store: Store
+    pieces: Sequence[tuple[Piece, str]]
+    first: int  # the number of its first document
+
+    def read(self) -> Iterator[tuple[Array, dict[str, Array], pa.Array]]:
+        """Each piece's document numbers, signatures, and reasons from the filter."""
+        first = self.first
+        for piece, signatures in self.pieces:
+            table = self.store.get(signatures)
+            columns = {name: table[name].to_numpy() for name in ("bytes", "words", "normal")}
+            for name, dtype in (("exact", np.uint64), ("minhash", np.uint16)):
+                column = table[name].chunk(0)
+                flat = np.frombuffer(column.buffers()[1], np.uint8)[: len(column) * column.type.byte_width]
+                columns[name] = flat.view(dtype).reshape(len(column), -1)
+            assert piece.verdicts, "dedup follows filter"
+            yield np.arange(first, first + piece.rows), columns, self.store.column(piece.verdicts, "reason")
+            first += piece.rows
+
+
+def store_signatures(store: Store, documents: str) -> str:
+    from pfm_core.corpus.signatures import sign  # numba is slow to import, and the other steps need none
+
+    return store.put("signatures", sign(store.column(documents, "text")), use_dictionary=False)
+
+
+def held_out_limit(documents: int) -> int:
+    """Documents whose `normal` hash is under this are held out: 1%, or up to 10% of a small corpus."""
+    return int(2**64 * min(max(0.01, 8 / documents), 0.1)) if documents >= 20 else 0
+
+
+def band_width(settings: Dedup) -> int:
+    """Hashes in a band: few enough that a pair 0.1 above the threshold nearly always shares one."""
+    return 8 if settings.threshold >= 0.8 else 4
+
+
+def bucket(group: Group, settings: Dedup, partitions: int) -> list[Array]:
+    """(bucket, document) rows for each partition: one bucket per text, and one per band of its MinHash."""
+    entries = []
+    for numbers, columns, reasons in group.read():
+        kept = reasons.is_null().to_numpy(zero_copy_only=False)
+        entries.append(np.column_stack([columns["exact"][kept, 0].view(np.int64), numbers[kept]]))
+        # Even without `near` dedup, the near-duplicates of held-out documents have to be found.
+        long = kept & (columns["words"] >= MIN_WORDS)
+        lanes = columns["minhash"][long].view(np.int64)  # four hashes in each
+        lanes = lanes * np.arange(1, 2 * lanes.shape[1], 2) * np.int64(0x2545F4914F6CDD1D)
+        bands = lanes if band_width(settings) == 4 else lanes[:, ::2] + lanes[:, 1::2]
+        entries.append(np.column_stack([bands.ravel(), np.repeat(numbers[long], bands.shape[1])]))
+    rows = np.concatenate(entries)
+    partition = (rows[:, 0] >> 32) % partitions
+    order = np.argsort(partition)
+    return np.split(rows[order], np.searchsorted(partition[order], np.arange(1, partitions)))
+
+
+def pair(*entries: Array) -> Array:
+    """(earlier, later) candidates. A document meets its bucket's first and previous, so cost is linear."""
+    rows = np.concatenate(entries)
+    buckets, numbers = rows[np.lexsort((rows[:, 1], rows[:, 0]))].T
+    followers = np.flatnonzero(buckets[1:] == buckets[:-1]) + 1
+    firsts = np.searchsorted(buckets, buckets[followers])
+    pairs = np.concatenate([numbers[np.column_stack([other, followers])] for other in (firsts, followers - 1)])
+    pairs = pairs[np.lexsort(pairs.T)]
+    distinct = np.diff(pairs, axis=0, prepend=-1).any(axis=1)
+    return np.array(pairs[distinct & (pairs[:, 0] != pairs[:, 1])])
+
+
+def candidates(*pairs: Array) -> Array:
+    return np.unique(np.concatenate(pairs))
+
+
+def gather(group: Group, wanted: Array) -> dict[str, Array]:
+    """The signatures of those of the sorted `wanted` documents that are in the group."""
+    parts = []
+    for numbers, columns, _ in group.read():
+        rows = wanted[_among(wanted, numbers)] - numbers[0]
+        parts.append({name: column[rows] for name, column in columns.items()})
+    return _joined(parts)
+
+
+def resolve(
+    settings: Dedup,
+    limit: int,
+    numbers: Array,
+    pairs: Sequence[Array],
+    signatures: Sequence[dict[str, Array]],
+) -> dict[str, Array]:
+    """Verify the candidates. For each of `numbers`: its survivor, and whether it is too like held-out text."""
+    from scipy.sparse import coo_array, csgraph
+
+    columns = _joined(signatures)
+    earlier, later = np.searchsorted(numbers, np.concatenate(pairs)).T
+    same = (columns["exact"][earlier] == columns["exact"][later]).all(axis=1)
+    similar = np.minimum(columns["words"][earlier], columns["words"][later]) >= MIN_WORDS
+    for start in range(0, len(similar), _CHUNK):
+        chunk = slice(start, start + _CHUNK)
+        agreeing = columns["minhash"][earlier[chunk]] == columns["minhash"][later[chunk]]
+        similar[chunk] &= agreeing.mean(axis=1) >= settings.threshold
+
+    survivor = np.arange(len(numbers))
+    drop = same & settings.exact | similar & settings.near
+    np.minimum.at(survivor, later[drop], earlier[drop])
+    while (survivor != survivor[survivor]).any():
+        survivor = survivor[survivor]
+    exact = np.zeros(len(numbers), bool)
+    exact[later[same]] = settings.exact
+
+    linked = same | similar
+    links = coo_array((linked[linked], (earlier[linked], later[linked])), shape=(len(numbers),) * 2)
+    family = csgraph.connected_components(links, directed=False)[1]
+    held_out = (numbers[survivor] == numbers) & (columns["normal"] < limit)
+    withheld = np.isin(family, family[held_out])
+    return {"number": numbers, "survivor": numbers[survivor], "exact": exact, "withheld": withheld}
+
+
+def decide(
+    group: Group, limit: int, resolved: dict[str, Array], starts: Array, names: Sequence[str]
+) -> list[dict[str, Any]]:
+    """Store the verdicts of the group's pieces. `starts` and `names` locate all pieces of the corpus."""
+    receipts = []
+    for numbers, columns, filtered in group.read():
+        ours = _among(resolved["number"], numbers)
+        rows = resolved["number"][ours] - numbers[0]
+        survivor = numbers.copy()
+        survivor[rows] = resolved["survivor"][ours]
+        unique = survivor == numbers
+
+        reasons = filtered.to_numpy(zero_copy_only=False)
+        reasons[~unique] = NEAR
+        reasons[rows[resolved["exact"][ours]]] = EXACT
+        reasons = pa.array(reasons, pa.string())
+        splits = np.full(len(numbers), "train", object)
+        splits[rows[resolved["withheld"][ours]]] = "withheld"
+        splits[columns["normal"] < limit] = "held_out"
+        home = np.searchsorted(starts, survivor, side="right") - 1
+        verdicts = {
+            "reason": reasons,
+            "split": pa.array(splits, pa.string(), mask=reasons.is_valid().to_numpy(zero_copy_only=False)),
+            "survivor_piece": pa.array(names, pa.string()).take(pa.array(home, mask=unique)),
+            "survivor_row": pa.array(survivor - starts[home], mask=unique),
+            "normal": columns["normal"],
+        }
+        receipts.append(store_verdicts(group.store, pa.table(verdicts), columns["bytes"]))
+    return receipts
+
+
+def _among(wanted: Array, numbers: Array) -> slice:
+    """Where a piece's consecutive `numbers` are in the sorted `wanted`."""
+    return slice(*np.searchsorted(wanted, [numbers[0], numbers[-1] + 1]))
+
+
+def _joined(parts: Sequence[dict[str, Array]]) -> dict[str, Array]:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -1,0 +1,24 @@
+"""Errors whose message says everything, so that they need no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Failure(Exception):
+    """Work could not be finished, for the reason given."""
+
+    exit_status = 1
+
+
+class Mistake(Failure):
+    """The recipe, an argument or a file that they name is wrong."""
+
+    exit_status = 2
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest valid one, or else all of them."""
+    names = list(valid)
+    if nearest := difflib.get_close_matches(name.lower(), names, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(names)}."

@@ -1,0 +1,66 @@
+"""Score many texts with a model, packed and in batches."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import pyarrow as pa
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pfm_core.models.transformer import Transformer
+from pfm_core.objectives.prediction import scored_states
+from pfm_core.shards.packing import pack
+
+Progress = Callable[[int, int], None]  # told how much is done, and of how much
+
+_LOGITS = 1 << 22  # held at a time
+
+
+def quietly(done: int, total: int) -> None:
+    """Report no progress."""
+
+
+def _logits(
+    model: Transformer, inputs: Sequence[list[int]], targets: Sequence[list[int]], progress: Progress
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Logits and targets of all scored positions, in order. Pass `inputs` longest first: they pack best."""
+    batch_tokens = 2048 if model.device.type == "cpu" else 16384
+    positions = max(256, _LOGITS // model.head.out_features)
+    start = 0
+    while start < len(inputs):
+        stop = start + max(1, batch_tokens // len(inputs[start]))
+        states, wanted = scored_states(model, pack(inputs[start:stop], targets[start:stop]))
+        for some, theirs in zip(states.split(positions), wanted.split(positions), strict=True):
+            yield model.head(some).float(), theirs
+        start = stop
+        progress(min(stop, len(inputs)), len(inputs))
+
+
+@torch.inference_mode()
+def surprise(model: Transformer, texts: Sequence[str], progress: Progress = quietly) -> tuple[float, int]:
+    """The texts' total negative log-likelihood in nats, and their number of tokens.
+
+    Each text follows the start token, and is read in windows of the model's context that don't overlap.
+    """
+    windows = []
+    context = model.architecture.context
+    for ids in model.tokenizer.encode_column(pa.array(texts, pa.large_string())).to_pylist():
+        ids = [model.tokenizer.bos_id, *ids]
+        windows += [ids[start : start + context + 1] for start in range(0, len(ids) - 1, context)]
+    windows.sort(key=len, reverse=True)
+    scored = _logits(model, [ids[:-1] for ids in windows], [ids[1:] for ids in windows], progress)
+    nats = sum(F.cross_entropy(logits, targets, reduction="sum").item() for logits, targets in scored)
+    return nats, sum(len(ids) - 1 for ids in windows)
+
+
+@torch.inference_mode()
+def classify(model: Transformer, texts: Sequence[str], progress: Progress = quietly) -> list[str]:
+    """A classifier's label for each text, of which it reads as much as fits its context."""
+    inputs = model.tokenizer.encode_inputs(texts, model.architecture.context)
+    order = sorted(range(len(inputs)), key=lambda index: -len(inputs[index]))
+    labels = [""] * len(inputs)
+    # Each text's target is its own index, which says whose logits come back.
+    for logits, indices in _logits(model, [inputs[index] for index in order], [[index] for index in order], progress):
+        for index, best in zip(indices.tolist(), logits.argmax(-1).tolist(), strict=True):
+            labels[index] = model.architecture.labels[best]
+    return labels

@@ -1,0 +1,1 @@
+"""One Transformer, and the families that configure it."""

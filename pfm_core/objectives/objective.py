@@ -1,0 +1,35 @@
+"""What the trainer asks of an objective."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Generic, TypeVar
+
+from torch import Tensor, nn
+
+from pfm_core.models.transformer import Transformer
+
+Batch = TypeVar("Batch")
+
+
+class Objective(nn.Module, ABC, Generic[Batch]):
+    """An endless series of examples, and the loss on any few of them."""
+
+    def __init__(self, model: Transformer) -> None:
+        super().__init__()
+        self.model = model
+
+    @abstractmethod
+    def prepare(self, places: Sequence[int]) -> Batch:
+        """The examples at `places` in the series, which depend on nothing else. `places` may be empty."""
+
+    @abstractmethod
+    def counts(self, batch: Batch) -> dict[str, int]:
+        """For each term, how many things it sums over."""
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """For each term, its sum."""
+
+    @abstractmethod
+    def tokens_before(self, place: int) -> int:
+        """The input tokens in the series up to `place`."""

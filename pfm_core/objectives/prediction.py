@@ -1,0 +1,29 @@
+"""Cross-entropy at the positions of packed rows that have a target."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pfm_core.models.transformer import Transformer
+from pfm_core.objectives.objective import Objective
+from pfm_core.shards.packing import IGNORE, Rows
+
+
+def scored_states(model: Transformer, rows: Rows) -> tuple[Tensor, Tensor]:
+    """The final states [scored, width] and targets [scored], so that the head runs only where it counts."""
+    scored = np.flatnonzero(rows.targets != IGNORE)
+    ids, positions, index, targets = (
+        torch.from_numpy(array.astype(np.int64)).to(model.device)
+        for array in (rows.ids, rows.positions(), scored, rows.targets.ravel()[scored])
+    )
+    return model.states(ids, positions).flatten(0, 1).index_select(0, index), targets
+
+
+class Prediction(Objective[Rows]):
+    def counts(self, batch: Rows) -> dict[str, int]:
+        return {"cross_entropy": int((batch.targets != IGNORE).sum())}
+
+    def forward(self, batch: Rows) -> dict[str, Tensor]:
+        states, targets = scored_states(self.model, batch)
+        return {"cross_entropy": F.cross_entropy(self.model.head(states).float(), targets, reduction="sum")}

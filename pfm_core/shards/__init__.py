@@ -1,0 +1,1 @@
+"""Token Parquet, and the batches that are read from it."""

@@ -1,0 +1,9 @@
+"""Tasks: what a model is finetuned for and scored on. To add one, write its file and list it here."""
+
+from pfm_core.tasks.classify import CLASSIFY
+from pfm_core.tasks.perplexity import PERPLEXITY
+from pfm_core.tasks.task import Examples, Task
+
+TASKS = {task.name: task for task in (CLASSIFY, PERPLEXITY)}
+
+__all__ = ["TASKS", "Examples", "Task"]

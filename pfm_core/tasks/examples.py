@@ -1,0 +1,69 @@
+"""Read a task file's examples. Unlike in a corpus, a bad row is an error: a score must count every example."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from pfm_core.corpus.readers import READERS, Span, Unreadable
+from pfm_core.errors import Mistake
+from pfm_core.fields import MISSING, lookup
+from pfm_core.files import File, one_file
+from pfm_core.tasks import TASKS, Examples
+from pfm_core.tasks.delimited import SEPARATORS, read_delimited
+from pfm_core.tasks.settings import Column, TaskFile
+
+_PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
+
+
+def read_examples(url: str, settings: TaskFile) -> Examples:
+    columns = {role: settings.columns.get(role, role) for role in TASKS[settings.task].roles}
+    names = [name for column in columns.values() for name in _names(column)]
+    examples = Examples(url, [], {role: [] for role in columns})
+    for line, record in _records(one_file(url), names, settings.header):
+        examples.lines.append(line)
+        for role, column in columns.items():
+            examples.columns[role].append(_value(record, column, f"{url}:{line}"))
+    if not examples:
+        raise Mistake(f"{url} holds no examples.")
+
+    if "label" in columns:
+        labels = examples.columns["label"] = [label.strip() for label in examples.columns["label"]]
+        if "" in labels:
+            raise Mistake(f"{url}:{examples.lines[labels.index('')]}: the label is empty.")
+        if not names and settings.header is None and labels.count(labels[0]) == 1:
+            raise Mistake(
+                f"{url}: only the first row has the label '{labels[0]}', so it may be a header. "
+                "Set `header: true` or `header: false`."
+            )
+    return examples
+
+
+def _names(column: Column) -> list[str]:
+    if isinstance(column, list):
+        return [name for part in column for name in _names(part)]
+    return [] if isinstance(column, int) else _PLACEHOLDER.findall(column) or [column]
+
+
+def _records(file: File, names: list[str], header: bool | None) -> Iterator[tuple[int, dict[str, Any]]]:
+    if file.extension in SEPARATORS:
+        yield from read_delimited(file, names, bool(names) if header is None else header)
+        return
+    if file.extension not in READERS:
+        raise Mistake(f"Cannot read {file.url}: task files end with {', '.join([*SEPARATORS, *READERS])}.")
+    for line, record in READERS[file.extension].read(Span(file)):
+        if isinstance(record, Unreadable):
+            raise Mistake(f"{file.url}:{line or 1}: {record.cause}.")
+        yield line or 1, record if isinstance(record, dict) else {"text": record}
+
+
+def _value(record: dict[str, Any], column: Column, where: str) -> str:
+    if isinstance(column, list):
+        return "\n".join(_value(record, part, where) for part in column)
+    if isinstance(column, str) and "{" in column and _PLACEHOLDER.search(column):
+        return _PLACEHOLDER.sub(lambda match: _value(record, match[1], where), column)
+    value = lookup(list(record.values()) if isinstance(column, int) else record, str(column))
+    if value is MISSING:
+        raise Mistake(f"{where}: no column '{column}' (columns found: {', '.join(record)}). Set `columns`.")
+    if not isinstance(value, str | int | float) or value != value:
+        raise Mistake(f"{where}: the column '{column}' holds {value!r:.40}, not a text or number.")
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -1,0 +1,32 @@
+"""How well a language model predicts texts."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from pfm_core.errors import Mistake
+from pfm_core.tasks.task import Examples, Task
+
+if TYPE_CHECKING:
+    from pfm_core.inference.scoring import Progress
+    from pfm_core.models.transformer import Transformer
+
+
+def bits_per_byte(nats: float, texts: list[str]) -> float:
+    """Unlike perplexity, this compares across tokenizers."""
+    return nats / math.log(2) / sum(len(text.encode()) for text in texts)
+
+
+def _score(model: "Transformer", examples: Examples, progress: "Progress") -> dict[str, Any]:
+    from pfm_core.inference.scoring import surprise
+
+    if model.architecture.labels:
+        raise Mistake("This model is a classifier, which has no perplexity. Use the pretrained model.")
+    texts = examples.columns["text"]
+    nats, tokens = surprise(model, texts, progress)
+    if not tokens:
+        raise Mistake(f"{examples.file} holds no text to score.")
+    metrics = {"perplexity": math.exp(nats / tokens), "bits_per_byte": bits_per_byte(nats, texts)}
+    return {"metrics": metrics, "tokens": tokens}
+
+
+PERPLEXITY = Task("perplexity", ("text",), _score)

@@ -1,0 +1,1 @@
+"""One DeepSpeed loop for pretraining and finetuning. It needs only a process group."""

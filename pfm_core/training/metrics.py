@@ -1,0 +1,29 @@
+"""`metrics.jsonl`: a line for each logged step of the whole run, across resumes."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from pfm_core import storage
+
+
+class MetricsLog:
+    def __init__(self, url: str, resumed_from_step: int) -> None:
+        self.url = url
+        self.lines: list[bytes] = []
+        with suppress(FileNotFoundError):
+            # What came after the checkpoint is trained again, and the last line may be torn.
+            whole = [line for line in storage.read(url).splitlines(keepends=True) if line.endswith(b"\n")]
+            self.lines = [line for line in whole if json.loads(line)["step"] <= resumed_from_step]
+        storage.write(url, b"".join(self.lines))
+
+    def add(self, record: dict[str, Any]) -> None:
+        self.lines.append(json.dumps(record).encode() + b"\n")
+        if storage.is_local(self.url):
+            with open(self.url, "ab") as file:
+                file.write(self.lines[-1])
+
+    def flush(self) -> None:
+        """Object stores cannot append, so there the file is rewritten at each checkpoint."""
+        if not storage.is_local(self.url):
+            storage.write(self.url, b"".join(self.lines))
