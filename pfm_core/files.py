@@ -109,12 +109,12 @@ def content_hashes(files: Sequence[File]) -> list[str]:
         if not storage.is_local(file.url):
             return file.stamp
         with open(file.url, "rb") as content:
-            return hashlib.file_digest(content, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(content, xxhash.xxh3_128).hexdigest()
 
     keys = [f"{file.url} {file.stamp}" for file in files]
     if new := {key: file for key, file in zip(keys, files, strict=True) if key not in known}:
         with ThreadPoolExecutor() as pool:
-            known |= zip(new, pool.map(content_hash, new.values()), strict=True)
+            known.update(zip(new, pool.map(content_hash, new.values()), strict=True))
         with suppress(OSError):  # only a memo
             storage.write_json(memo, {key: known[key] for key in keys})
     return [known[key] for key in keys]

@@ -56,6 +56,7 @@ class Run:
         from prefect.cache_policies import NO_CACHE
         from prefect.states import Completed
 
+        @prefect.task(task_run_name="{name}", cache_policy=NO_CACHE, persist_result=False)
         def stage(name: str) -> Any:
             step = self._settle(name)
             outcome = headline(name, step.report())
@@ -63,24 +64,19 @@ class Run:
             self.terminal.finish(name, step.report(), outcome)
             return Completed(name="Cached" if step.state == "cached" else "Completed", message=outcome)
 
-        def pipeline(recipe: dict[str, Any], stages: list[str]) -> None:
+        recipe = self.pipeline.recipe
+        title = f"{recipe.name} {time.strftime('%Y-%m-%d %H:%M:%S')}"
+
+        @prefect.flow(name=recipe.name, flow_run_name=title, persist_result=False)
+        def pipeline(stages: list[str]) -> None:
             states: dict[str, Any] = {}
             with server.awaiting_task_runs(states):
                 for name in stages:
-                    task: Any = prefect.task(
-                        stage, name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False
-                    )
                     before = [states[need] for need in self.pipeline.stages[name].needs if need in states]
-                    states[name] = task(name, wait_for=before, return_state=True)
+                    states[name] = stage.with_options(name=name)(name, wait_for=before, return_state=True)
                     states[name].result()
 
-        recipe = self.pipeline.recipe
-        title = f"{recipe.name} {time.strftime('%Y-%m-%d %H:%M:%S')}"
-        flow = prefect.flow(pipeline, name=recipe.name, flow_run_name=title, persist_result=False)
-        flow(
-            recipe.model_dump(mode="json", exclude_unset=True, exclude={"sources", "workspace"}),
-            self.pipeline.targets,
-        )
+        pipeline(self.pipeline.targets)
 
     def _settle(self, name: str) -> Step:
         """Find a stage's artifact, or make it."""

@@ -30,7 +30,7 @@ class Terminal:
         # A notebook has its own stderr. Otherwise we keep the descriptor that we are about to divert.
         screen = sys.stderr
         if screen is sys.__stderr__:
-            screen = stack.enter_context(open(os.dup(2), "w", encoding=screen.encoding, errors="replace"))
+            screen = stack.enter_context(open(os.dup(2), "w", encoding=sys.stderr.encoding, errors="replace"))
         for descriptor in (1, 2):  # native code and child processes write to these
             saved = os.dup(descriptor)
             stack.callback(os.close, saved)

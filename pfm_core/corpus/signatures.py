@@ -22,7 +22,7 @@ _A, _B = (
 def sign(texts: pa.Array) -> pa.Table:
     """For each text: `exact` hashes its bytes, `normal` its lower-cased words, and `minhash` its 5-grams."""
     data, bounds = characters.utf8(texts)
-    exact = b"".join(xxhash.xxh3_128_digest(data[start:stop]) for start, stop in itertools.pairwise(bounds))
+    exact = b"".join(xxhash.xxh3_128_digest(data.data[start:stop]) for start, stop in itertools.pairwise(bounds))
     words, normal, minhash = _minhash(data, bounds, *characters.tables(), _A, _B)
     return pa.table(
         {

@@ -36,7 +36,7 @@ class Engine:
         self.shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
         self.zero = max(zero, bf16)  # stage 0 keeps no fp32 weights where we can reach them
         self.micro_batches = micro_batches
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [each for each in module.parameters() if each.ndim > 1]},
             {"params": [each for each in module.parameters() if each.ndim == 1], "weight_decay": 0.0},
         ]

@@ -12,6 +12,7 @@ from typing import Any
 import ray.train
 from ray.train.backend import Backend, BackendConfig
 from ray.train.collective import broadcast_from_rank_zero
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from pfm_core import storage
@@ -31,6 +32,14 @@ class _Backend(BackendConfig):
         return _SharedGpus
 
 
+class _Trainer(DataParallelTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        # The cleaner is a process that needs Ray's dashboard, to free what the end of our job frees anyway.
+        return [
+            each for each in super()._create_default_callbacks() if not isinstance(each, PlacementGroupCleanerCallback)
+        ]
+
+
 def launch(cluster: Cluster, function: str, arguments: Mapping[str, Any], workers: int | None) -> Future[Any]:
     """Call `module:function` on every rank. Its result on rank 0, which JSON must hold, is the future's."""
     resources = cluster.resources()
@@ -39,7 +48,7 @@ def launch(cluster: Cluster, function: str, arguments: Mapping[str, Any], worker
         raise Mistake(f"workers is {workers}, but the cluster has {resources.gpus} GPUs, and each needs its own.")
     cpus = resources.cpus_for_each(workers)
     scratch = f"{arguments['folder']}/ray-train"
-    trainer = DataParallelTrainer(
+    trainer = _Trainer(
         _on_each_rank,
         train_loop_config={"function": function, "arguments": arguments, "cpus": cpus, "scratch": scratch},
         backend_config=_Backend(),

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import filelock
 import httpx
@@ -40,6 +40,11 @@ def _is_up(url: str) -> bool:
         return httpx.get(f"{url}/health", timeout=5, trust_env=False).is_success
     except httpx.HTTPError:
         return False
+
+
+def _running_ui() -> str | None:
+    url = storage.read_json(str(_home() / "ui.json"))
+    return url if url and _is_up(url) else None
 
 
 def _free_port(wanted: int = 0) -> int:
@@ -113,11 +118,8 @@ def connection() -> Iterator[None]:
         os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{bypass},{_LOOPBACK}".lstrip(",")
 
     with ExitStack() as stack:
-        ours: dict[Any, str] = {}
-        if (url := os.environ.get("PREFECT_API_URL")) or (
-            (url := storage.read_json(str(_home() / "ui.json"))) and _is_up(url)
-        ):
-            ours["PREFECT_API_URL"] = url
+        if url := os.environ.get("PREFECT_API_URL") or _running_ui():
+            ours = {"PREFECT_API_URL": url}
         else:
             port, password = _free_port(), f"pfm:{secrets.token_hex(16)}"
             settings = {

@@ -105,7 +105,7 @@ def _bundles(spans: Iterator[tuple[Entry, Span]]) -> Iterator[Bundle]:
     bundle: Bundle = []
     filled, batch = 0, None
     for entry, span in spans:
-        small = entry.file.size < _SMALL_BYTES
+        small = span.stop is None and entry.file.size < _SMALL_BYTES
         boundary = int(storage.digest(entry.file.name), 16) % _BUNDLE_FILES == 0
         if bundle and (not small or boundary or filled > 4 * _SMALL_BYTES or batch != (entry.source, entry.arrival)):
             yield bundle

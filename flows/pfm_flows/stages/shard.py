@@ -43,7 +43,8 @@ class Shard(Stage):
                 place = {"source": piece.source, "shard": receipt["shard"], "row_group": number}
                 row_groups.append(place | {"documents": documents, "tokens": length})
 
-        stats = funnel_stats(self.name, counts) | {"tokens": sum(tokens.values())}
+        stats = funnel_stats(self.name, counts)
+        stats["tokens"] = sum(tokens.values())
         for source, length in tokens.items():
             stats["sources"][source]["tokens"] = length
         tables = {

@@ -10,13 +10,14 @@ tokenizer: {vocab_size: 2048}
 
 pretrain:
   model: {family: qwen3, layers: 3, width: 128, heads: 4, context: 128}
-  tokens: 1.5M          # try `--set pretrain.tokens=10M`: only pretrain and what follows run again
+  tokens: 800k          # try `--set pretrain.tokens=10M`: only pretrain and what follows run again
   batch_tokens: 2048
 
 finetune:
   package:              # which package is a paragraph from?
     task: classify
     train: demo-data/train.jsonl
+    epochs: 1
     columns: {label: package}
 
 evaluate:
