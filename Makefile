@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test test-full docs
+.PHONY: install demo lint test test-full hub-models docs
 
 install: .venv/installed
 
@@ -23,8 +23,14 @@ lint: install
 test: install
 	$(BIN)/pytest -m 'not slow'
 
-test-full: install
+test-full: hub-models
 	$(BIN)/pytest
+
+# Tests never download; those that compare with these models are skipped without them.
+hub-models: install
+	for model in openai-community/gpt2 HuggingFaceTB/SmolLM2-135M-Instruct; do \
+		$(BIN)/hf download --quiet $$model --include '*.json' --include model.safetensors --exclude '*/*' || exit; \
+	done
 
 docs: install
 	$(BIN)/python docs/make_reference.py > docs/recipe.md

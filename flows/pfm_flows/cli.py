@@ -2,6 +2,8 @@
 
 import json
 import os
+import shlex
+import shutil
 import signal
 import sys
 from collections.abc import Iterator
@@ -46,8 +48,16 @@ def _answer(as_json: bool) -> Iterator[dict[str, Any]]:
             print(json.dumps(answer))
 
 
-def _show(content: RenderableType, as_json: bool = False) -> None:
-    Console(stderr=as_json, highlight=False).print(content, crop=False)
+def _show(content: RenderableType, on_stderr: bool = False) -> None:
+    console = Console(stderr=on_stderr, highlight=False)
+    if not console.is_terminal:
+        console.width = 200  # a file has no edge at which to break a path
+    console.print(content, crop=False)
+
+
+def _command() -> str:
+    """How this user starts pfm, which may be in an environment that isn't active."""
+    return "pfm" if shutil.which("pfm") else shlex.quote(os.path.relpath(Path(sys.executable).with_name("pfm")))
 
 
 @app.command()
@@ -59,7 +69,7 @@ def init(
     from pfm_flows.starters import write_starter
 
     recipe = write_starter(starter, folder)
-    print(f"Wrote {recipe}. See what it will do with `pfm plan {recipe}`, then `pfm run {recipe}`.")
+    print(f"Wrote {recipe}. See what it will do with `{_command()} plan {recipe}`.")
 
 
 @app.command()
@@ -93,9 +103,12 @@ def run(
         current = Run(load_recipe(recipe, overrides or ()), until, only)
         try:
             current.execute()
+        except KeyboardInterrupt:
+            _show("Interrupted. The same command continues from what is finished.", on_stderr=True)
+            raise
         finally:
             answer |= current.result()
-        _show(summary.closing_summary(answer["stages"]), as_json)
+        _show(summary.closing_summary(answer["stages"], _command()), as_json)
 
 
 @app.command()
@@ -185,6 +198,7 @@ def ui(port: Annotated[int, typer.Option(min=1, max=65535)] = 4200) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as for Ctrl-C
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -30,9 +30,11 @@ class Listing:
         entries, skipped = [], {}
         for name, source in recipe.sources.items():
             try:
-                found = [file for file in find_files(source.path) if not file.url.startswith(f"{recipe.workspace}/")]
+                found = find_files(source.path)
             except Mistake as error:
                 raise Mistake(f"sources.{name}.path: {error}") from None
+            if not source.path.startswith(f"{recipe.workspace}/"):  # a source may hold the workspace
+                found = [file for file in found if not file.url.startswith(f"{recipe.workspace}/")]
             skipped[name] = [file.name for file in found if file.extension not in READERS]
             if not (files := [file for file in found if file.extension in READERS]):
                 raise Mistake(

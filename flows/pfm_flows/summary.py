@@ -71,7 +71,7 @@ def _settings(settings: Mapping[str, Any]) -> Iterator[str]:
         if isinstance(value, dict):
             yield f"{key}: {{{', '.join(_settings(value))}}}"
         elif value is not None:
-            yield f"{key}: {value:,}" if type(value) is int else f"{key}: {value}"
+            yield f"{key}: {format(value, {int: ',', float: 'g'}.get(type(value), ''))}"
 
 
 def stage_table(stages: Mapping[str, Report]) -> RenderableType:
@@ -79,7 +79,7 @@ def stage_table(stages: Mapping[str, Report]) -> RenderableType:
     table = _table("stage", "state", "")
     for name, report in stages.items():
         lines = [Text(printable(headline(name, report) if report["stats"] else report["reason"]))]
-        if "settings" in report:
+        if report.get("settings"):
             lines.append(Text(printable(", ".join(_settings(report["settings"]))), "dim"))
         elif report["stats"]:
             lines.append(Text(f"{duration(report['seconds'])}, {report['path']}", "dim"))
@@ -87,7 +87,7 @@ def stage_table(stages: Mapping[str, Report]) -> RenderableType:
     return table
 
 
-def closing_summary(stages: Mapping[str, Report]) -> RenderableType:
+def closing_summary(stages: Mapping[str, Report], command: str) -> RenderableType:
     funnel, models = _table("Corpus", "in", "out", "left out"), _table("", "")
     for name, report in stages.items():
         if "documents_in" in (stats := report["stats"]):
@@ -102,4 +102,4 @@ def closing_summary(stages: Mapping[str, Report]) -> RenderableType:
     parts.append("")
     if pretrain["stats"]:
         parts.append(Text(f"Model: {pretrain['path']}", overflow="ignore", no_wrap=True))
-    return Group(*parts, Text.assemble("See this run in the Prefect UI: ", ("pfm ui", "bold")))
+    return Group(*parts, Text.assemble("See this run in the Prefect UI: ", (f"{command} ui", "bold")))

@@ -4,7 +4,8 @@ import numpy as np
 import pyarrow as pa
 
 from pfm_core.corpus import characters
-from pfm_core.corpus.characters import GARBLED, LETTER, SPACE, Array, decode, kernel, kind_of
+from pfm_core.corpus.characters import GARBLED, LETTER, SPACE, kind_of
+from pfm_tokenizers.utf8 import GOLDEN, Array, buffers, decode, kernel
 
 _BLOCK = 16384  # bytes within which a repeat is noticed
 _SLOT_BITS = 18
@@ -12,7 +13,7 @@ _SLOT_BITS = 18
 
 def measure(texts: pa.Array) -> pa.Table:
     """`letters` and `garbled` are shares of the `visible` characters; `variety` is that of new 8-byte runs."""
-    data, bounds = characters.utf8(texts)
+    data, bounds = buffers(texts)
     counts = _count_kinds(data, bounds, characters.tables()[0])
     visible = counts.sum(axis=1) - counts[:, SPACE]
     return pa.table(
@@ -49,7 +50,7 @@ def _variety(data: Array, bounds: Array) -> Array:
                 continue
             block += total % _BLOCK == 0
             run = run << np.uint64(8) | np.uint64(data[at])
-            slot = run * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(64 - _SLOT_BITS)
+            slot = run * GOLDEN >> np.uint64(64 - _SLOT_BITS)
             new += last_seen[slot] != block
             last_seen[slot] = block
             total += 1

@@ -7,12 +7,12 @@ import pyarrow as pa
 import xxhash
 
 from pfm_core.corpus import characters
-from pfm_core.corpus.characters import LETTER, UNSPACED, Array, decode, kernel, kind_of
+from pfm_core.corpus.characters import LETTER, UNSPACED, kind_of
+from pfm_tokenizers.utf8 import GOLDEN, Array, buffers, decode, kernel
 
 HASHES = 128
 SHINGLE = 5  # words
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 # Each of the hash functions is a 32-bit `a * x + b`, with an odd `a`.
 _A, _B = (
     np.array([xxhash.xxh32_intdigest(b"%d" % index, seed) | 1 for index in range(HASHES)], np.uint32) for seed in (1, 2)
@@ -21,7 +21,7 @@ _A, _B = (
 
 def sign(texts: pa.Array) -> pa.Table:
     """For each text: `exact` hashes its bytes, `normal` its lower-cased words, and `minhash` its 5-grams."""
-    data, bounds = characters.utf8(texts)
+    data, bounds = buffers(texts)
     exact = b"".join(xxhash.xxh3_128_digest(data.data[start:stop]) for start, stop in itertools.pairwise(bounds))
     words, normal, minhash = _minhash(data, bounds, *characters.tables(), _A, _B)
     return pa.table(
@@ -54,7 +54,7 @@ def _hash_words(data: Array, at: int, stop: int, kinds: Array, lower: Array, wor
             if kind == UNSPACED or previous != LETTER:
                 words[count] = 0
                 count += 1
-            words[count - 1] = (words[count - 1] + np.uint64(lower[code] if code < len(lower) else code)) * _GOLDEN
+            words[count - 1] = (words[count - 1] + np.uint64(lower[code] if code < len(lower) else code)) * GOLDEN
         previous = kind
     return count
 
@@ -69,7 +69,7 @@ def _minhash(data: Array, bounds: Array, kinds: Array, lower: Array, a: Array, b
     least = np.empty(HASHES, np.uint32)
     for row in range(rows):
         counts[row] = _hash_words(data, bounds[row], bounds[row + 1], kinds, lower, words)
-        whole, shingle = _GOLDEN, np.uint64(0)
+        whole, shingle = GOLDEN, np.uint64(0)
         least[:] = 0xFFFFFFFF
         for index in range(counts[row]):
             words[index] = _mix(words[index])
@@ -77,7 +77,7 @@ def _minhash(data: Array, bounds: Array, kinds: Array, lower: Array, a: Array, b
             if index >= SHINGLE - 1:
                 shingle = np.uint64(0)
                 for word in range(index - SHINGLE + 1, index + 1):
-                    shingle = shingle * _GOLDEN + words[word]
+                    shingle = shingle * GOLDEN + words[word]
                 short = np.uint32(_mix(shingle))
                 for function in range(HASHES):
                     least[function] = min(least[function], np.uint32(a[function] * short + b[function]))

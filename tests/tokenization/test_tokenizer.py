@@ -1,3 +1,6 @@
+import gzip
+import json
+
 import pyarrow as pa
 import pytest
 from hypothesis import example, given
@@ -37,9 +40,16 @@ def test_any_text_round_trips_and_transformers_agrees(trained, theirs, text):
 
 
 @given(column=st.lists(texts, max_size=8))
-def test_encoding_by_word_gives_the_same_ids(trained, column):
+def test_column_encoding_gives_the_same_ids(trained, column):
     sliced = pa.array(["left out", *column], pa.string())[1:]
     assert trained.encode_column(sliced).to_pylist() == [trained.encode(text) for text in column]
+
+
+def test_column_encoding_of_real_text(real_data):
+    with gzip.open(real_data / "corpus/multilingual/udhr.jsonl.gz") as file:
+        texts = [json.loads(line)["text"][:3000] for line in file] + ["ab" * 50_000, " " * 10_001]
+    tokenizer = train_bpe(texts, 4000)
+    assert tokenizer.encode_column(pa.array(texts)).to_pylist() == [tokenizer.encode(text) for text in texts]
 
 
 def test_whitespace_is_learnt(trained):

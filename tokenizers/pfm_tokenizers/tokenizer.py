@@ -1,15 +1,16 @@
 """A tokenizer as the files of a Hugging Face folder define it."""
 
+import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import tokenizers
 
-from pfm_tokenizers.words import WORD, encode_by_word
-
+# In the tokenizers that we train, no token spans two words: a run of spaces, and what follows it.
+WORD = " *[^ ]+| +"
 _BATCH = 4096  # texts per native call: each result is a large object until we keep only its ids
 
 
@@ -29,9 +30,6 @@ class Tokenizer:
         self.bos_id: int = self._special_id("bos_token")
         self.pad_id: int = self._special_id("pad_token")
         self.vocab_size: int = self._native.get_vocab_size()
-
-        parts = json.loads(definition)
-        self._by_word = not parts["normalizer"] and (parts["pre_tokenizer"] or {}).get("pattern") == {"Regex": WORD}
 
     def _special_id(self, role: str) -> int:
         """The id of a special token; the end token stands in for one that the tokenizer lacks."""
@@ -66,7 +64,17 @@ class Tokenizer:
 
     def encode_column(self, texts: pa.Array) -> pa.Array:
         """`encode` for a whole Arrow column, as a column of lists."""
-        return encode_by_word(texts, self._encode_all) if self._by_word else self._encode_all(texts.to_pylist())
+        return self._column_encoder(texts)
+
+    @functools.cached_property
+    def _column_encoder(self) -> Callable[[pa.Array], pa.Array]:
+        parts = json.loads(self.definition)
+        ours = not parts["normalizer"] and (parts["pre_tokenizer"] or {}).get("pattern") == {"Regex": WORD}
+        if not ours or not all(token["special"] for token in parts["added_tokens"]):
+            return lambda texts: self._encode_all(texts.to_pylist())
+        from pfm_tokenizers.bpe import ColumnEncoder  # numba is slow to import
+
+        return ColumnEncoder(parts["model"]["vocab"], parts["model"]["merges"])
 
     def encode_inputs(self, texts: Sequence[str], limit: int) -> list[list[int]]:
         """Each text as a model's input: in the tokenizer's template, cut to `limit` ids, never empty."""

@@ -9,8 +9,7 @@ import sentencepiece
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from pfm_tokenizers.tokenizer import Tokenizer
-from pfm_tokenizers.words import WORD
+from pfm_tokenizers.tokenizer import WORD, Tokenizer
 
 UNKNOWN, END, PAD = "<|unk|>", "<|endoftext|>", "<|pad|>"
 RESERVED = 3 + 256  # those three, and a token for each byte

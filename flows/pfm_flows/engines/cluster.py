@@ -38,7 +38,8 @@ def embedded_ray() -> Iterator[None]:
     from ray._private import node, ray_constants
 
     with reaped() as folder, mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
-        workers = {MARK: folder, "GLOO_SOCKET_IFNAME": "lo0" if os.uname().sysname == "Darwin" else "lo"}
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        workers = {MARK: folder, "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         try:
             # The API server starts even without a dashboard, and asks the cloud providers' metadata
             # addresses where it runs. There is no setting against that, and nothing here needs the server.
