@@ -3,7 +3,7 @@
 import json
 from datetime import timedelta
 
-from pfm_core.corpus.settings import Dedup, Filter, Source
+from pfm_core.corpus.settings import C4, Dedup, Filter, Quality, Source
 from pfm_core.models.settings import Shape
 from pfm_core.tasks.settings import Evaluate, TaskFile
 from pfm_core.training.settings import Finetune, Pretrain, Training
@@ -23,6 +23,8 @@ SECTIONS = [
     ("`cluster`", Cluster, ()),
     ("`sources.NAME`", Source, ()),
     ("`filter`", Filter, ()),
+    ("`filter.c4`", C4, ()),
+    ("`filter.quality`", Quality, ()),
     ("`dedup`", Dedup, ()),
     ("`tokenizer`", Tokenizer, ()),
     ("`pretrain`", Pretrain, (Training,)),
@@ -39,7 +41,7 @@ def default(field):
         return "required"
     if isinstance(field.default, timedelta):
         return f"`{field.default.seconds // 60}m`"
-    return "" if field.default in (None, {}, Shape()) else "`" + json.dumps(field.default).strip('"') + "`"
+    return "" if field.default in (None, {}, [], Shape()) else "`" + json.dumps(field.default).strip('"') + "`"
 
 
 print(INTRODUCTION)

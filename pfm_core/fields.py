@@ -12,11 +12,11 @@ def key_of(record: dict[str, Any], name: str) -> str | None:
     return next((key for key in record if key.strip().casefold() == name.casefold()), None)
 
 
-def lookup(record: Any, path: str) -> Any:
-    """The value at a name or dotted path, or `MISSING`."""
+def lookup(record: Any, path: str, default: Any = MISSING) -> Any:
+    """The value at a name or dotted path."""
     if isinstance(record, dict) and (key := key_of(record, path)) is not None:
         return record[key]
     if isinstance(record, list) and path.isdecimal():
-        return record[int(path)] if int(path) < len(record) else MISSING
+        return record[int(path)] if int(path) < len(record) else default
     first, dot, rest = path.partition(".")
-    return lookup(lookup(record, first), rest) if dot else MISSING
+    return lookup(lookup(record, first), rest, default) if dot else default

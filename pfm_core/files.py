@@ -15,7 +15,7 @@ from fsspec.utils import glob_translate
 from pfm_core import storage
 from pfm_core.errors import Mistake
 
-_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz", ".tgz": "gzip"}
 # Under these keys the filesystems report what changes when a file does; the first one found counts.
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "md5Hash", "Last-Modified", "LastModified", "mtime", "created")
 
@@ -35,7 +35,7 @@ class File:
     def extension(self) -> str:
         """In lower case, and without the compression's: `.jsonl` for `Web.JSONL.gz`."""
         name = os.path.splitext(self.name)[0] if self.compression else self.name
-        return os.path.splitext(name)[1].lower()
+        return ".tar" if self.name.lower().endswith(".tgz") else os.path.splitext(name)[1].lower()
 
     def is_unchanged(self) -> bool:
         system, path = storage.filesystem(self.url)

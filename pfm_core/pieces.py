@@ -1,5 +1,6 @@
 """Pieces: the units in which a corpus is stored, cached and spread over workers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ class Piece:
     kept: int
     kept_bytes: int
     verdicts: str | None = None  # a table with a row per document, whose `reason` is null if it is kept
+    signals: Sequence[str] = ()  # the filter's tables, each with a row per document
 
 
 def parquet(table: "pa.Table", **options: Any) -> bytes:
@@ -41,6 +43,9 @@ class Store:
 
     def put(self, kind: str, table: "pa.Table", **options: Any) -> str:
         return self.put_bytes(kind, parquet(table, **options))
+
+    def put_documents(self, table: "pa.Table") -> str:
+        return self.put("documents", table, use_dictionary=False)
 
     def put_bytes(self, kind: str, content: bytes) -> str:
         name = f"{kind}/{storage.digest(content)}.parquet"

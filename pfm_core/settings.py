@@ -46,19 +46,19 @@ def _count(given: Any) -> Any:
     return Decimal(match[1].replace("_", "")) * 1000 ** " kmbt".index(match[2] or " ")
 
 
-def _location(given: str, info: ValidationInfo) -> str:
+def locate(given: str, info: ValidationInfo) -> str:
     if "://" in given:
         return given.removeprefix("file://").rstrip("/")
     return os.path.abspath(os.path.join((info.context or {}).get("folder", ""), os.path.expanduser(given)))
 
 
 def _model_name(given: str, info: ValidationInfo) -> str:
-    location = _location(given, info)
+    location = locate(given, info)
     return location if os.path.exists(location) or given.startswith((".", "~")) else given
 
 
 Count = Annotated[int, BeforeValidator(_count), Field(gt=0)]
-Location = Annotated[str, Field(min_length=1), AfterValidator(_location)]
+Location = Annotated[str, Field(min_length=1), AfterValidator(locate)]
 """A URL, or a path that starts at the `folder` in the validation context."""
 ModelName = Annotated[str, Field(min_length=1), AfterValidator(_model_name)]
 """The location of a model's folder, or else its name on the hub."""

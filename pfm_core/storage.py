@@ -42,9 +42,9 @@ def digest(content: Any) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
-def open_file(url: str, compression: str | None = None) -> IO[bytes]:
+def open_file(url: str) -> IO[bytes]:
     system, path = filesystem(url)
-    file: IO[bytes] = system.open(path, "rb", compression=compression)
+    file: IO[bytes] = system.open(path, "rb")
     return file
 
 

@@ -8,10 +8,11 @@ import sys
 import numpy as np
 import yaml
 
-from pfm_core.corpus import dedup, filtering
+from pfm_core.corpus import dedup
+from pfm_core.corpus.filters import verdicts as filtering
 from pfm_core.corpus.ingest import ingest
 from pfm_core.corpus.readers import Span
-from pfm_core.corpus.settings import Dedup
+from pfm_core.corpus.settings import Dedup, Source
 from pfm_core.files import one_file
 from pfm_core.pieces import Piece
 
@@ -67,15 +68,17 @@ def curated(store, folder, parts, settings=None, partitions=2, limit=0):
     settings, groups, starts = settings or Dedup(), [], [0]
     for number, texts in enumerate(parts):
         file = one_file(str(write_jsonl(folder / f"{number}.jsonl", texts)))
-        [made] = ingest(store, [Span(file)], "text", "id")["pieces"]
-        verdicts = filtering.judge(store, filtering.store_signals(store, made["documents"]), "none")["verdicts"]
+        [made] = ingest(store, [Span(file)], Source(path="."))["pieces"]
+        verdicts = filtering.judge(store, [filtering.measure(store, made["documents"], "junk", {})], {})["verdicts"]
         member = (Piece("source", **made, verdicts=verdicts), dedup.store_signatures(store, made["documents"]))
         groups.append(dedup.Group(store, [member], starts[-1]))
         starts.append(starts[-1] + made["rows"])
     entries = [dedup.bucket(group, settings, partitions) for group in groups]
     pairs = [dedup.pair(*partition) for partition in zip(*entries, strict=True)]
     wanted = dedup.candidates(*pairs)
-    resolved = dedup.resolve(settings, limit, wanted, pairs, [dedup.gather(group, wanted) for group in groups])
+    resolved = dedup.resolve(
+        settings, limit, wanted, pairs, [dedup.gather(group, wanted, settings.keep) for group in groups]
+    )
     names = [group.pieces[0][0].documents for group in groups]
     pieces = []
     for group, name in zip(groups, names, strict=True):

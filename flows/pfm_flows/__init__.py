@@ -1,5 +1,5 @@
-"""Run recipes from Python. `run`, `plan` and `status` return what their commands print under `--json`."""
+"""Run recipes from Python. Each function returns what its command prints under `--json`."""
 
-from pfm_flows.api import export, plan, run, status
+from pfm_flows.api import export, plan, run, status, why
 
-__all__ = ["export", "plan", "run", "status"]
+__all__ = ["export", "plan", "run", "status", "why"]

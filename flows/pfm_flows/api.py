@@ -54,3 +54,22 @@ def export(recipe: Path, stage: str, destination: Path, *, overrides: Overrides 
     if not (artifact := steps[stage].artifact):
         raise Mistake(f"{stage} is not up to date: {steps[stage].reason}. Run `pfm run --until {stage}` first.")
     steps[stage].stage.export(artifact, os.fspath(destination))
+
+
+def why(recipe: Path, document: str, *, overrides: Overrides = ()) -> dict[str, Any]:
+    """The signals, verdict and survivor of each document with that id."""
+    from pfm_core.corpus.fates import find_fates
+    from pfm_core.errors import Mistake
+    from pfm_flows.pipeline import artifacts, open_pipeline
+    from pfm_flows.recipe_file import load_recipe
+
+    pipeline = open_pipeline(loaded := load_recipe(recipe, overrides))
+    done = artifacts(pipeline.plan())
+    if "ingest" not in done:
+        raise Mistake("ingest is not up to date. Run `pfm run --until dedup` first.")
+    stages = {name: done[name].pieces() for name in ("ingest", "filter", "dedup") if name in done}
+    thresholds = {source: loaded.filter_of(source).thresholds_in_force for source in loaded.sources}
+    if not (fates := find_fates(pipeline.workspace.store, stages, thresholds, document)):
+        example = pipeline.workspace.store.column(stages["ingest"][0].documents, "id")[0]
+        raise Mistake(f"No document has the id '{document}'. The first one's is '{example}'.")
+    return {"documents": fates}

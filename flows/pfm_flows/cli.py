@@ -52,7 +52,9 @@ def _show(content: RenderableType, on_stderr: bool = False) -> None:
     console = Console(stderr=on_stderr, highlight=False)
     if not console.is_terminal:
         console.width = 200  # a file has no edge at which to break a path
-    console.print(content, crop=False)
+    with console.capture() as shown:
+        console.print(content, crop=False)
+    print(*(line.rstrip() for line in shown.get().splitlines()), sep="\n", file=console.file)
 
 
 def _command() -> str:
@@ -133,6 +135,20 @@ def export(
         api.export(recipe, stage, destination, overrides=overrides or ())
         answer["path"] = destination
         _show(Text(f"Wrote {destination}."), as_json)
+
+
+@app.command()
+def why(
+    recipe: RecipeFile,
+    document: Annotated[str, typer.Argument(metavar="DOC_ID", help="The document's id, or its file:line.")],
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Show a document's signals, its verdict and, if it is a duplicate, its survivor."""
+    with _answer(as_json) as answer:
+        answer |= api.why(recipe, document, overrides=overrides or ())
+        for fate in () if as_json else answer["documents"]:
+            _show(summary.fate_summary(fate))
 
 
 @app.command("eval")

@@ -39,7 +39,7 @@ class Listing:
             if not (files := [file for file in found if file.extension in READERS]):
                 raise Mistake(
                     f"sources.{name}.path: pfm reads none of the files at {source.path} "
-                    f"({', '.join(skipped[name][:3])}). It reads {', '.join(READERS)}, also as .gz or .zst."
+                    f"({', '.join(skipped[name][:3])}). It reads {', '.join(READERS)}, also compressed."
                 )
             for file, content in zip(files, content_hashes(files), strict=True):
                 entries.append(Entry(name, file, content, arrivals.get(f"{name}/{file.name}", now)))

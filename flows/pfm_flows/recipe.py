@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, ValidationError, model_validator
 
 from pfm_core.corpus.settings import Dedup, Filter, Source
 from pfm_core.errors import suggest
@@ -56,6 +56,16 @@ class Recipe(Settings):
     finetune: dict[Name, Finetune] = {}
     evaluate: dict[Name, Evaluate] = {}
 
+    def filter_of(self, source: str) -> Filter:
+        """The recipe's filter, with the keys that the source sets instead."""
+        own = self.sources[source].filter
+        if own is None:
+            return self.filter
+        shared = self.filter.model_dump(exclude_unset=True)
+        if own.preset != self.filter.preset and "preset" in own.model_fields_set:
+            shared.pop("thresholds", None)  # they belong to the other preset's rules
+        return Filter.model_validate(shared | own.model_dump(exclude_unset=True))
+
     def subject_of(self, evaluation: str) -> str:
         """The model that an evaluation scores: `pretrain`, or a finetune's name."""
         settings, namesake = self.evaluate[evaluation], self.finetune.get(evaluation)
@@ -67,6 +77,12 @@ class Recipe(Settings):
             raise ValueError("`sources` is missing. Name at least one, as in `sources: {docs: my-folder/}`")
         if self.pretrain.origin and (self.tokenizer.origin or self.tokenizer.vocab_size):
             raise ValueError("tokenizer: `pretrain.from` brings its own tokenizer; leave this section out")
+        for name in self.sources:
+            try:
+                self.filter_of(name).check_thresholds()
+            except ValueError as error:
+                cause = error.errors()[0]["ctx"]["error"] if isinstance(error, ValidationError) else error
+                raise ValueError(f"{f'sources.{name}.' if self.sources[name].filter else ''}filter: {cause}") from None
         models = ["pretrain"]
         for name, finetune in self.finetune.items():
             if name == "pretrain":

@@ -37,7 +37,7 @@ def explain(error: ValidationError, origins: Mapping[Place, str], otherwise: str
     lines: dict[Place, str] = {}
     for problem in error.errors():
         # pydantic also lists the members of a union among the keys, as in `int` or `list[str]`.
-        keys = [str(key) for key in problem["loc"] if not re.search(r"\[|^(constrained-)?(int|str)$", str(key))]
+        keys = [str(key) for key in problem["loc"] if not re.search(r"\[.*\]|^(constrained-)?(int|str)$", str(key))]
         message = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
         if problem["type"] == "unknown_key":
             keys.append(str(problem["ctx"]["key"]))

@@ -1,6 +1,7 @@
 """Results in words: for the terminal, and a line for each stage in the Prefect UI."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any
@@ -11,6 +12,7 @@ from rich.text import Text
 
 Report = Mapping[str, Any]  # of one stage
 
+_CAUSES = 6  # named in the funnel
 STATE_STYLES = {"ran": "green", "cached": "cyan", "pending": "yellow", "failed": "red"}
 
 
@@ -92,7 +94,9 @@ def closing_summary(stages: Mapping[str, Report], command: str) -> RenderableTyp
     for name, report in stages.items():
         if "documents_in" in (stats := report["stats"]):
             losses = {**stats["dropped"], "unreadable": stats["unreadable"]}
-            causes = ", ".join(f"{count:,} {cause.replace('_', ' ')}" for cause, count in losses.items() if count)
+            ranked = (+Counter(losses)).most_common()
+            listed = [*ranked[:_CAUSES], ("others", sum(count for _, count in ranked[_CAUSES:]))]
+            causes = ", ".join(f"{count:,} {cause.replace('_', ' ')}" for cause, count in listed if count)
             funnel.add_row(Text(name, "bold"), f"{stats['documents_in']:,}", f"{stats['documents_out']:,}", causes)
         elif "loss" in stats or "metrics" in stats:
             models.add_row(Text(name, "bold"), Text(headline(name, report)))
@@ -103,3 +107,20 @@ def closing_summary(stages: Mapping[str, Report], command: str) -> RenderableTyp
     if pretrain["stats"]:
         parts.append(Text(f"Model: {pretrain['path']}", overflow="ignore", no_wrap=True))
     return Group(*parts, Text.assemble("See this run in the Prefect UI: ", (f"{command} ui", "bold")))
+
+
+def fate_summary(fate: Mapping[str, Any]) -> RenderableType:
+    """What `why` prints of one document."""
+    verdict = f"Kept by {fate['stage']}" if fate["kept"] else f"Dropped by {fate['stage']} as {fate['reason']}"
+    if rule := fate.get("rule"):
+        verdict += f": {rule['signal']} is {fate['signals'][rule['signal']]:.4g}, {rule['drops']} {rule['threshold']:g}"
+    elif fate["survivor"] is not None:
+        verdict += f"; the survivor is {fate['survivor']}"
+    elif fate["split"]:
+        verdict += f"; its split is {fate['split']}"
+    return Group(
+        Text(printable(f"{fate['id']}, of {fate['source']}"), "bold"),
+        Text(printable(f"{verdict}."), "green" if fate["kept"] else "red"),
+        Text(printable(fate["text"]), "italic"),
+        Text(printable(", ".join(_settings(fate["signals"]))), "dim"),
+    )

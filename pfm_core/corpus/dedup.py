@@ -6,6 +6,7 @@ Documents are numbered in corpus order. One is dropped if an *earlier* one match
 data never displaces a kept document. Only documents that share a bucket reach `resolve`.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,14 +14,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from pydantic_core import from_json
 
-from pfm_core.corpus.filtering import store_verdicts
+from pfm_core.corpus.filters.verdicts import store_verdicts
 from pfm_core.corpus.settings import Dedup
+from pfm_core.errors import Mistake
+from pfm_core.fields import lookup
 from pfm_core.pieces import Piece, Store
 
 Array = NDArray[Any]
 
-REASONS = EXACT, NEAR = "exact_duplicate", "near_duplicate"
+EXACT, NEAR = "exact_duplicate", "near_duplicate"
 MIN_WORDS = 10  # a shorter text differs by what words leave out, as `a + b` does from `a - b`
 _CHUNK = 1 << 16  # pairs compared at a time
 
@@ -39,7 +43,7 @@ class Group:
         for piece, signatures in self.pieces:
             table = self.store.get(signatures)
             columns = {name: table[name].to_numpy() for name in ("bytes", "words", "normal")}
-            for name, dtype in (("exact", np.uint64), ("minhash", np.uint16)):
+            for name, dtype in (("exact", np.uint64), ("minhash", np.uint8)):
                 column = table[name].chunk(0)
                 flat = np.frombuffer(column.buffers()[1], np.uint8)[: len(column) * column.type.byte_width]
                 columns[name] = flat.view(dtype).reshape(len(column), -1)
@@ -59,9 +63,19 @@ def held_out_limit(documents: int) -> int:
     return int(2**64 * min(max(0.01, 8 / documents), 0.1)) if documents >= 20 else 0
 
 
-def band_width(settings: Dedup) -> int:
-    """Hashes in a band: few enough that a pair 0.1 above the threshold nearly always shares one."""
-    return 8 if settings.threshold >= 0.8 else 4
+def _bands(minhash: Array, threshold: float) -> Array:
+    """A number for each band. They are so narrow that a pair 0.1 above the threshold nearly always shares one."""
+    count, width = (16, 8) if threshold >= 0.8 else (32, 6) if threshold >= 0.7 else (51, 5)
+    padded = np.zeros((len(minhash), count, 8), np.uint8)
+    padded[..., :width] = minhash[:, : count * width].reshape(-1, count, width)
+    return padded.view(np.int64)[..., 0] * 0x2545F4914F6CDD1D + np.arange(count)
+
+
+def partitioned(rows: Array, partitions: int) -> list[Array]:
+    """Rows, split by the hash in their first column."""
+    partition = (rows[:, 0] >> 32) % partitions
+    order = np.argsort(partition)
+    return np.split(rows[order], np.searchsorted(partition[order], np.arange(1, partitions)))
 
 
 def bucket(group: Group, settings: Dedup, partitions: int) -> list[Array]:
@@ -72,14 +86,9 @@ def bucket(group: Group, settings: Dedup, partitions: int) -> list[Array]:
         entries.append(np.column_stack([columns["exact"][kept, 0].view(np.int64), numbers[kept]]))
         # Even without `near` dedup, the near-duplicates of held-out documents have to be found.
         long = kept & (columns["words"] >= MIN_WORDS)
-        lanes = columns["minhash"][long].view(np.int64)  # four hashes in each
-        lanes = lanes * np.arange(1, 2 * lanes.shape[1], 2) * np.int64(0x2545F4914F6CDD1D)
-        bands = lanes if band_width(settings) == 4 else lanes[:, ::2] + lanes[:, 1::2]
+        bands = _bands(columns["minhash"][long], settings.threshold)
         entries.append(np.column_stack([bands.ravel(), np.repeat(numbers[long], bands.shape[1])]))
-    rows = np.concatenate(entries)
-    partition = (rows[:, 0] >> 32) % partitions
-    order = np.argsort(partition)
-    return np.split(rows[order], np.searchsorted(partition[order], np.arange(1, partitions)))
+    return partitioned(np.concatenate(entries), partitions)
 
 
 def pair(*entries: Array) -> Array:
@@ -98,13 +107,36 @@ def candidates(*pairs: Array) -> Array:
     return np.unique(np.concatenate(pairs))
 
 
-def gather(group: Group, wanted: Array) -> dict[str, Array]:
-    """The signatures of those of the sorted `wanted` documents that are in the group."""
+def gather(group: Group, wanted: Array, keep: str | None = None) -> dict[str, Array]:
+    """The signatures of those of the sorted `wanted` documents that are in the group, and their `keep` field."""
     parts = []
-    for numbers, columns, _ in group.read():
+    for (piece, _), (numbers, columns, _) in zip(group.pieces, group.read(), strict=True):
         rows = wanted[_among(wanted, numbers)] - numbers[0]
         parts.append({name: column[rows] for name, column in columns.items()})
+        if keep:
+            records = (
+                from_json(each or "{}") for each in group.store.column(piece.documents, "fields").take(rows).to_pylist()
+            )
+            parts[-1]["keep"] = np.fromiter(
+                (lookup(record, keep.removeprefix("-"), None) for record in records), object
+            )
     return _joined(parts)
+
+
+def _best(cluster: Array, values: Array, keep: str) -> Array:
+    """For each document, the one of its cluster with the best value. Ties go to the earliest."""
+
+    def order(index: int) -> tuple[float, str]:
+        try:
+            return float(values[index]), ""  # CSV holds numbers as text
+        except (TypeError, ValueError):
+            return math.inf, str(values[index])
+
+    valued = [index for index, value in enumerate(values) if value not in (None, "")]
+    if len(values) and not valued:
+        raise Mistake(f"dedup.keep: none of the duplicates has a field '{keep.removeprefix('-')}'.")
+    ranked = np.array([*sorted(valued, key=order, reverse=not keep.startswith("-")), *range(len(values))], int)
+    return np.asarray(ranked[np.unique(cluster[ranked], return_index=True)[1]][cluster])
 
 
 def resolve(
@@ -124,19 +156,25 @@ def resolve(
     for start in range(0, len(similar), _CHUNK):
         chunk = slice(start, start + _CHUNK)
         agreeing = columns["minhash"][earlier[chunk]] == columns["minhash"][later[chunk]]
-        similar[chunk] &= agreeing.mean(axis=1) >= settings.threshold
+        similar[chunk] &= agreeing.mean(axis=1) >= settings.threshold + (1 - settings.threshold) / 256  # by chance
 
-    survivor = np.arange(len(numbers))
+    def components(linked: Array) -> Array:
+        links = coo_array((linked[linked], (earlier[linked], later[linked])), shape=(len(numbers),) * 2)
+        return np.asarray(csgraph.connected_components(links, directed=False)[1])
+
     drop = same & settings.exact | similar & settings.near
-    np.minimum.at(survivor, later[drop], earlier[drop])
-    while (survivor != survivor[survivor]).any():
-        survivor = survivor[survivor]
-    exact = np.zeros(len(numbers), bool)
-    exact[later[same]] = settings.exact
+    if settings.keep:
+        survivor = _best(components(drop), columns["keep"], settings.keep)
+    else:
+        survivor = np.arange(len(numbers))
+        np.minimum.at(survivor, later[drop], earlier[drop])
+        while (survivor != survivor[survivor]).any():
+            survivor = survivor[survivor]
+    exact = (columns["exact"] == columns["exact"][survivor]).all(axis=1)
+    exact[later[same]] = True
+    exact &= settings.exact & (survivor != np.arange(len(numbers)))
 
-    linked = same | similar
-    links = coo_array((linked[linked], (earlier[linked], later[linked])), shape=(len(numbers),) * 2)
-    family = csgraph.connected_components(links, directed=False)[1]
+    family = components(same | similar)
     held_out = (numbers[survivor] == numbers) & (columns["normal"] < limit)
     withheld = np.isin(family, family[held_out])
     return {"number": numbers, "survivor": numbers[survivor], "exact": exact, "withheld": withheld}

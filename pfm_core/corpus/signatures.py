@@ -10,7 +10,7 @@ from pfm_core.corpus import characters
 from pfm_core.corpus.characters import LETTER, UNSPACED, kind_of
 from pfm_tokenizers.utf8 import GOLDEN, Array, buffers, decode, kernel
 
-HASHES = 128
+HASHES = 256
 SHINGLE = 5  # words
 
 # Each of the hash functions is a 32-bit `a * x + b`, with an odd `a`.
@@ -30,9 +30,14 @@ def sign(texts: pa.Array) -> pa.Table:
             "words": words,
             "normal": normal,
             "exact": pa.Array.from_buffers(pa.binary(16), len(texts), [None, pa.py_buffer(exact)]),
-            "minhash": pa.Array.from_buffers(pa.binary(2 * HASHES), len(texts), [None, pa.py_buffer(minhash)]),
+            "minhash": pa.Array.from_buffers(pa.binary(HASHES), len(texts), [None, pa.py_buffer(minhash)]),
         }
     )
+
+
+def gram_hashes(texts: pa.Array, n: int) -> tuple[Array, Array]:
+    """A hash of each run of `n` lower-cased words, and the row that it is in."""
+    return _gram_hashes(*buffers(texts), *characters.tables(), n)
 
 
 @kernel
@@ -56,32 +61,50 @@ def _hash_words(data: Array, at: int, stop: int, kinds: Array, lower: Array, wor
                 count += 1
             words[count - 1] = (words[count - 1] + np.uint64(lower[code] if code < len(lower) else code)) * GOLDEN
         previous = kind
+    for index in range(count):
+        words[index] = _mix(words[index])
     return count
 
 
 @kernel
+def _gram(words: Array, start: int, n: int) -> np.uint64:
+    gram = np.uint64(0)
+    for index in range(start, start + n):
+        gram = gram * GOLDEN + words[index]
+    return _mix(gram)
+
+
+@kernel
+def _gram_hashes(data: Array, bounds: Array, kinds: Array, lower: Array, n: int) -> tuple[Array, Array]:
+    room = (bounds[-1] - bounds[0]) // 2 + len(bounds)
+    hashes, rows, filled = np.empty(room, np.uint64), np.empty(room, np.int32), 0
+    for row in range(len(bounds) - 1):
+        words = hashes[filled:]  # each n-gram overwrites its first word
+        for start in range(_hash_words(data, bounds[row], bounds[row + 1], kinds, lower, words) - n + 1):
+            hashes[filled], rows[filled] = _gram(words, start, n), row
+            filled += 1
+    return hashes[:filled], rows[:filled]
+
+
+@kernel
 def _minhash(data: Array, bounds: Array, kinds: Array, lower: Array, a: Array, b: Array) -> tuple[Array, Array, Array]:
-    """MinHash (Broder, 1997), keeping 16 bits of each minimum (Li and König, 2010)."""
+    """MinHash (Broder, 1997), keeping 8 bits of each minimum (Li and König, 2010)."""
     rows = len(bounds) - 1
     counts, normal = np.zeros(rows, np.int64), np.zeros(rows, np.uint64)
-    minhash = np.zeros((rows, HASHES), np.uint16)
+    minhash = np.zeros((rows, HASHES), np.uint8)
     words = np.empty(np.diff(bounds).max() // 2 + 1, np.uint64)
     least = np.empty(HASHES, np.uint32)
     for row in range(rows):
         counts[row] = _hash_words(data, bounds[row], bounds[row + 1], kinds, lower, words)
-        whole, shingle = GOLDEN, np.uint64(0)
+        whole = GOLDEN
         least[:] = 0xFFFFFFFF
         for index in range(counts[row]):
-            words[index] = _mix(words[index])
             whole = _mix(whole + words[index])
             if index >= SHINGLE - 1:
-                shingle = np.uint64(0)
-                for word in range(index - SHINGLE + 1, index + 1):
-                    shingle = shingle * GOLDEN + words[word]
-                short = np.uint32(_mix(shingle))
+                short = np.uint32(_gram(words, index - SHINGLE + 1, SHINGLE))
                 for function in range(HASHES):
                     least[function] = min(least[function], np.uint32(a[function] * short + b[function]))
         normal[row] = whole
         for function in range(HASHES):
-            minhash[row, function] = least[function] & 0xFFFF
+            minhash[row, function] = _mix(np.uint64(least[function])) & np.uint64(0xFF)
     return counts, normal, minhash

@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from pfm_core.corpus.readers import READERS, Span, Unreadable
+from pfm_core.corpus.readers import READERS, Options, Span, Text, Unreadable, read_span
 from pfm_core.errors import Mistake
 from pfm_core.fields import MISSING, lookup
 from pfm_core.files import File, one_file
 from pfm_core.tasks import TASKS, Examples
-from pfm_core.tasks.delimited import SEPARATORS, read_delimited
 from pfm_core.tasks.settings import Column, TaskFile
 
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
@@ -44,16 +43,14 @@ def _names(column: Column) -> list[str]:
     return [] if isinstance(column, int) else _PLACEHOLDER.findall(column) or [column]
 
 
-def _records(file: File, names: list[str], header: bool | None) -> Iterator[tuple[int, dict[str, Any]]]:
-    if file.extension in SEPARATORS:
-        yield from read_delimited(file, names, bool(names) if header is None else header)
-        return
+def _records(file: File, names: list[str], header: bool | None) -> Iterator[tuple[int | str, dict[str, Any]]]:
     if file.extension not in READERS:
-        raise Mistake(f"Cannot read {file.url}: task files end with {', '.join([*SEPARATORS, *READERS])}.")
-    for line, record in READERS[file.extension].read(Span(file)):
+        raise Mistake(f"Cannot read {file.url}: task files end with {', '.join(READERS)}.")
+    for line, record in read_span(Span(file), Options(tuple(names), bool(names) if header is None else header)):
         if isinstance(record, Unreadable):
             raise Mistake(f"{file.url}:{line or 1}: {record.cause}.")
-        yield line or 1, record if isinstance(record, dict) else {"text": record}
+        if isinstance(record, dict | Text):
+            yield line or 1, record if isinstance(record, dict) else {"text": record.text}
 
 
 def _value(record: dict[str, Any], column: Column, where: str) -> str:

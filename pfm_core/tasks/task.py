@@ -15,7 +15,7 @@ class Examples:
     """A task file's examples, column by column."""
 
     file: str
-    lines: list[int]
+    lines: list[int | str]
     columns: dict[str, list[str]]
 
     def __len__(self) -> int:

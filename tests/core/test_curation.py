@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pfm_core.corpus import filtering
-from pfm_core.corpus.settings import Dedup
-from pfm_core.corpus.signals import measure
+from pfm_core.corpus.filters import verdicts as filtering
+from pfm_core.corpus.filters.junk import measure
+from pfm_core.corpus.settings import Dedup, Filter
 from pfm_core.corpus.signatures import sign
 from pfm_core.pieces import Store
 from samples import curated, stories
@@ -23,7 +23,11 @@ def store(tmp_path):
 
 
 def filtered(store, texts, preset="standard"):
-    receipt = filtering.judge(store, store.put("signals", measure(pa.array(texts))), preset)
+    receipt = filtering.judge(
+        store,
+        [store.put("signals", pa.table(measure(pa.table({"text": texts}))))],
+        Filter(preset=preset).thresholds_in_force,
+    )
     return store.column(receipt["verdicts"], "reason").to_pylist()
 
 
@@ -51,7 +55,7 @@ def test_standard_keeps_every_language(store, real_data):
 
 @given(st.lists(st.text(st.characters(max_codepoint=0x1FFFF, codec="utf-8", exclude_characters="\u200b\ufeff"))))
 def test_kernels_read_utf8_as_python_does(texts):
-    signals = measure(pa.array(texts, pa.string())).to_pydict()
+    signals = pa.table(measure(pa.table({"text": pa.array(texts, pa.string())}))).to_pydict()
     assert signals["bytes"] == [len(text.encode()) for text in texts]
     assert signals["visible"] == [sum(not character.isspace() for character in text) for text in texts]
 

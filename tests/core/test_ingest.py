@@ -6,10 +6,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pfm_core.corpus import readers
 from pfm_core.corpus.export import export_documents
 from pfm_core.corpus.ingest import ingest
-from pfm_core.corpus.readers import READERS, Span, zstd
+from pfm_core.corpus.readers import READERS, Span, reader
+from pfm_core.corpus.readers.streams import zstd
+from pfm_core.corpus.settings import Source
 from pfm_core.errors import Failure, Mistake
 from pfm_core.files import content_hashes, find_files, one_file
 from pfm_core.pieces import Piece, Store
@@ -21,7 +22,7 @@ LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECO
 
 def read(path, size=1 << 20):
     store, file = Store(str(path.parent / ".store")), one_file(str(path))
-    receipt = ingest(store, READERS[file.extension].cut(file, size), "text", "id")
+    receipt = ingest(store, READERS[file.extension].cut(file, size), Source(path="."))
     return [row for piece in receipt["pieces"] for row in store.get(piece["documents"]).to_pylist()], receipt
 
 
@@ -88,7 +89,7 @@ def test_a_text_file_is_one_document(tmp_path):
 
 
 def test_a_document_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(readers, "MAX_RECORD_BYTES", 1 << 20)
+    monkeypatch.setattr(reader, "MAX_RECORD_BYTES", 1 << 20)
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b"x" * (2 << 20)))
     with pytest.raises(Mistake, match="over 1 MB"):
         read(tmp_path / "a.jsonl.gz")
@@ -100,7 +101,7 @@ def test_a_file_that_changes_under_a_run_is_not_cached(tmp_path):
     write_jsonl(tmp_path / "a.jsonl", ["newer"])
     assert content_hashes([one_file(listed.url)]) != before
     with pytest.raises(Failure, match="changed during the run"):
-        ingest(Store(str(tmp_path)), [Span(listed)], "text", "id")
+        ingest(Store(str(tmp_path)), [Span(listed)], Source(path="."))
 
 
 def test_finding_files(tmp_path):

@@ -71,7 +71,9 @@ def test_greedy_generation_equals_that_of_transformers(model, tmp_path):
     prompt = model.tokenizer.encode("The warm")
     ids = exported(model, tmp_path).generate(torch.tensor([prompt]), max_new_tokens=25, do_sample=False)[0].tolist()
     assert len(ids) > len(prompt) + 3
-    assert "The warm" + generate(model, "The warm", 25, temperature=0) == model.tokenizer.decode(ids)
+    assert "The warm" + generate(model, "The warm", 25, temperature=0) == model.tokenizer.decode(ids).removesuffix(
+        "<|endoftext|>"
+    )
 
 
 def test_generation_is_seeded_and_goes_past_the_context(model):

@@ -62,9 +62,9 @@ def test_a_source_by_url(engines, tmp_path):
 
 def test_losses_are_reported_loudly(engines, tmp_path):
     write_jsonl(tmp_path / "data/a.jsonl", ["fine", "***", "!!!"])
-    (tmp_path / "data/scan.pdf").write_bytes(b"%PDF")
+    (tmp_path / "data/scan.tiff").write_bytes(b"%PDF")
     stages = pfm_flows.run(write_recipe(tmp_path, sources={"web": "data"}), until="filter")["stages"]
-    assert "scan.pdf" in stages["ingest"]["stats"]["warnings"][0]
+    assert "scan.tiff" in stages["ingest"]["stats"]["warnings"][0]
     assert "1 of 3 documents of 'web' (2 as 'no_words')" in stages["filter"]["stats"]["warnings"][0]
 
 

@@ -92,6 +92,12 @@ class Cluster(ExitStack):
         remote = self._gpu_remote if options.get("num_gpus") else self._remote
         return remote.options(name=function.__name__, **options).remote(function, *arguments)
 
+    def scatter(self, parts: int, function: Callable[..., list[Any]], *arguments: Any) -> list[Any]:
+        """A reference to each of the `parts` results in the list that `function` returns."""
+        if parts == 1:  # of which Ray would return the list itself
+            return [self.submit(_only, function, *arguments)]
+        return list(self.submit(function, *arguments, num_returns=parts))
+
     def get(self, reference: Any) -> Any:
         ray = self.connect()
         try:
@@ -130,3 +136,8 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
 def _call_once(function: Callable[..., Any], *arguments: Any) -> Any:
     """Ray counts a worker's calls by function, so this one needs a name of its own."""
     return _call(function, *arguments)
+
+
+def _only(function: Callable[..., list[Any]], *arguments: Any) -> Any:
+    [result] = function(*arguments)
+    return result

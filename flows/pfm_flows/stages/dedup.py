@@ -1,51 +1,131 @@
-"""Drop duplicates across all sources, and decide what is held out."""
+"""Drop contaminated and duplicate documents across all sources, and decide what is held out."""
 
 import itertools
-from collections import Counter
-from typing import Any
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-from pfm_flows.stages.funnel import DocumentStage
+from pfm_core.corpus.readers import READERS
+from pfm_core.errors import Mistake
+from pfm_core.files import content_hashes, one_file
+from pfm_core.pieces import Piece
+from pfm_flows.stages.funnel import DocumentStage, with_receipts
 from pfm_flows.stages.job import Call, Job
-from pfm_flows.stages.stage import Inputs, Output
+from pfm_flows.stages.stage import Inputs, Output, file_digest
 
-GROUP_DOCUMENTS = 250_000  # that a task of the shuffle reads, and that a partition receives
+if TYPE_CHECKING:
+    from pfm_core.corpus.dedup import Group
+
+GROUP_DOCUMENTS = 100_000  # that a task of a shuffle reads, and that a partition receives
+_REASONS = ("contaminated", "exact_duplicate", "near_duplicate", "all_repeated")
+
+Receipts = list[dict[str, Any]]
 
 
 class Dedup(DocumentStage):
     name = "dedup"
     needs = ("filter",)
 
+    @property
+    def tasks(self) -> dict[str, str]:
+        """The files to decontaminate against, each by as much of its path as tells them apart."""
+        urls = self.recipe.dedup.decontaminate
+        shared = os.path.commonprefix(urls).rfind("/") + 1  # noqa: RUF071 (they may be URLs)
+        return {url[shared:]: url for url in urls}
+
     def settings(self, inputs: Inputs) -> dict[str, Any]:
-        return self.recipe.dedup.model_dump()
+        return self.recipe.dedup.model_dump() | {"decontaminate": list(self.tasks)}
+
+    def forecast(self, inputs: Inputs) -> dict[str, Any]:
+        return {name: value for name, value in self.settings(inputs).items() if name not in ("ngram", "min_repeat")}
+
+    def outside_inputs(self) -> dict[str, str]:
+        digests = (file_digest(f"dedup.decontaminate ({name})", url) for name, url in self.tasks.items())
+        return {name: digest for each in digests for name, digest in each.items()}
+
+    def check(self) -> None:
+        self.outside_inputs()
+        for url in self.tasks.values():
+            if one_file(url).extension not in READERS:
+                raise Mistake(f"dedup.decontaminate: cannot read {url}. pfm reads {', '.join(READERS)}.")
 
     def run(self, job: Job) -> Output:
+        settings, stats = self.recipe.dedup, dict[str, Any]()
+        filtered = pieces = [replace(piece, signals=()) for piece in job.inputs["filter"].pieces()]
+        if self.tasks:
+            receipts = self._decontaminate(job, pieces)
+            hits = zip(*(receipt["hits"] for receipt in receipts), strict=True)
+            stats["contaminated_by"] = dict(zip(self.tasks, map(sum, hits), strict=True))
+            pieces = with_receipts(pieces, receipts)
+        receipts = self._deduplicate(job, pieces)
+        for unit, separator in (("paragraphs", "\n\n"), ("lines", "\n")):
+            if getattr(settings, unit):
+                receipts = self._remove_repeats(job, pieces := with_receipts(pieces, receipts), separator)
+                stats[f"{unit}_removed"] = sum(receipt["removed"] for receipt in receipts)
+        for receipt, key in itertools.product(receipts, ("dropped", "samples")):  # verdicts repeat the filter's
+            receipt[key] = {reason: value for reason, value in receipt[key].items() if reason in _REASONS}
+        output = self.judged(job, filtered, pieces, receipts)
+        return replace(output, stats=output.stats | stats)
+
+    def _decontaminate(self, job: Job, pieces: Sequence[Piece]) -> Receipts:
+        from pfm_core.corpus.decontamination import decontaminate, index_task
+
+        n, files = self.recipe.dedup.ngram, [one_file(url) for url in self.tasks.values()]
+        calls = [Call([self.version, file.name, content_hashes([file]), n], (job.store, file, n), 1) for file in files]
+        tasks = job.map(index_task, calls, "tasks")
+        calls = [Call([self.version, p.documents, p.verdicts, tasks], (job.store, p, tasks), p.rows) for p in pieces]
+        return job.map(decontaminate, calls, "documents searched")
+
+    def _deduplicate(self, job: Job, pieces: Sequence[Piece]) -> Receipts:
         import numpy as np
 
         from pfm_core.corpus import dedup
 
-        pieces, settings, submit = job.inputs["filter"].pieces(), self.recipe.dedup, job.cluster.submit
+        settings, submit, scatter = self.recipe.dedup, job.cluster.submit, job.cluster.scatter
         calls = [Call([self.version, p.documents], (job.store, p.documents), p.rows) for p in pieces]
-        signed = zip(pieces, job.map(dedup.store_signatures, calls, "documents"), strict=True)
-
-        starts = np.cumsum([0, *(piece.rows for piece in pieces)])
-        groups = []
-        for _, run in itertools.groupby(zip(starts, signed, strict=False), lambda it: it[0] // GROUP_DOCUMENTS):
-            firsts, members = zip(*run, strict=True)
-            groups.append(dedup.Group(job.store, members, int(firsts[0])))
-        partitions = min(max(2, len(groups)), 512)
+        groups = _groups(job, pieces, job.map(dedup.store_signatures, calls, "documents"))
+        starts, partitions = np.cumsum([0, *(piece.rows for piece in pieces)]), _partitions(groups)
         limit = dedup.held_out_limit(int(starts[-1]))
 
         job.terminal.note("comparing")
-        entries = [submit(dedup.bucket, group, settings, partitions, num_returns=partitions) for group in groups]
+        entries = [scatter(partitions, dedup.bucket, group, settings, partitions) for group in groups]
         pairs = [submit(dedup.pair, *partition) for partition in zip(*entries, strict=True)]
         wanted = submit(dedup.candidates, *pairs)
-        signatures = [submit(dedup.gather, group, wanted) for group in groups]
+        signatures = [submit(dedup.gather, group, wanted, settings.keep) for group in groups]
         resolved = submit(dedup.resolve, settings, limit, wanted, pairs, signatures)
         corpus = [job.cluster.connect().put(each) for each in (starts, tuple(piece.documents for piece in pieces))]
         decided = job.cluster.get([submit(dedup.decide, group, limit, resolved, *corpus) for group in groups])
+        return list(itertools.chain(*decided))
 
-        receipts = list(itertools.chain(*decided))
-        for receipt in receipts:  # the verdicts repeat the filter's
-            reasons = Counter(receipt["dropped"])
-            receipt["dropped"] = {reason: reasons[reason] for reason in dedup.REASONS}
-        return self.judged(job, pieces, receipts)
+    def _remove_repeats(self, job: Job, pieces: Sequence[Piece], separator: str) -> Receipts:
+        import numpy as np
+
+        from pfm_core.corpus import repeats
+
+        groups, scatter = _groups(job, pieces, [""] * len(pieces)), job.cluster.scatter
+        firsts, partitions = np.array([group.first for group in groups]), _partitions(groups)
+        job.terminal.note("finding repeats")
+        shortest = self.recipe.dedup.min_repeat
+        found = [scatter(partitions, repeats.occurrences, group, separator, shortest, partitions) for group in groups]
+        later = [scatter(len(groups), repeats.later, firsts, *partition) for partition in zip(*found, strict=True)]
+        removed = [
+            job.cluster.submit(repeats.remove, group, separator, *parts)
+            for group, *parts in zip(groups, *later, strict=True)
+        ]
+        return list(itertools.chain(*job.cluster.get(removed)))
+
+
+def _groups(job: Job, pieces: Sequence[Piece], signatures: Sequence[str]) -> list["Group"]:
+    from pfm_core.corpus.dedup import Group
+
+    size = max(GROUP_DOCUMENTS, sum(piece.rows for piece in pieces) // 2000)
+    starts = itertools.accumulate((piece.rows for piece in pieces), initial=0)
+    numbered = zip(starts, zip(pieces, signatures, strict=True), strict=False)
+    runs = (list(run) for _, run in itertools.groupby(numbered, lambda each: each[0] // size))
+    return [Group(job.store, [member for _, member in run], run[0][0]) for run in runs]
+
+
+def _partitions(groups: Sequence["Group"]) -> int:
+    """Each group sends each partition an object, so their product has to stay near a million."""
+    return min(len(groups), 512)

@@ -13,6 +13,8 @@ from pfm_flows.stages.job import Job
 from pfm_flows.stages.stage import Output, Stage
 from pfm_flows.workspace import Artifact, Workspace
 
+_SAMPLE_CHARACTERS = 500
+
 
 @dataclass
 class Count:
@@ -55,7 +57,14 @@ def funnel_stats(stage: str, counts: Mapping[str, Count]) -> dict[str, Any]:
 
 
 def _why(count: Count) -> str:
-    return ", ".join(f"{number:,} as '{reason}'" for reason, number in count.dropped.most_common())
+    return ", ".join(f"{number:,} as '{reason}'" for reason, number in count.dropped.most_common(3))
+
+
+def with_receipts(pieces: Sequence[Piece], receipts: Sequence[dict[str, Any]]) -> list[Piece]:
+    return [
+        replace(piece, **{name: value for name, value in receipt.items() if name in vars(piece)})
+        for piece, receipt in zip(pieces, receipts, strict=True)
+    ]
 
 
 class DocumentStage(Stage):
@@ -64,16 +73,23 @@ class DocumentStage(Stage):
     def output(self, job: Job, pieces: Sequence[Piece], stats: dict[str, Any]) -> Output:
         listed = [vars(piece) for piece in pieces]
         storage.write_json(f"{job.folder}/pieces.json", listed)
-        return Output(storage.digest(listed), stats)
+        return Output(storage.digest([(piece.source, piece.documents, piece.verdicts) for piece in pieces]), stats)
 
-    def judged(self, job: Job, pieces: Sequence[Piece], receipts: Sequence[dict[str, Any]]) -> Output:
-        """The output, given a receipt of new verdicts for each of the input's pieces."""
+    def judged(
+        self, job: Job, before: Sequence[Piece], pieces: Sequence[Piece], receipts: Sequence[dict[str, Any]]
+    ) -> Output:
+        """The output, given a receipt of new verdicts for each piece. Samples show the text as it was `before`."""
         counts = {source: Count() for source in self.recipe.sources}
-        updated = []
-        for piece, receipt in zip(pieces, receipts, strict=True):
+        samples: dict[str, dict[str, list[dict[str, str]]]] = {source: {} for source in self.recipe.sources}
+        for piece, receipt in zip(before, receipts, strict=True):
             counts[piece.source].add(receipt["kept"], receipt["kept_bytes"], dropped=receipt["dropped"])
-            updated.append(replace(piece, **{name: receipt[name] for name in ("verdicts", "kept", "kept_bytes")}))
-        return self.output(job, updated, funnel_stats(self.name, counts))
+            if new := receipt["samples"].keys() - samples[piece.source].keys():
+                documents = job.store.get(piece.documents, ["id", "text"])
+                for reason in sorted(new):
+                    rows = documents.take(receipt["samples"][reason]).to_pylist()
+                    samples[piece.source][reason] = [row | {"text": row["text"][:_SAMPLE_CHARACTERS]} for row in rows]
+        storage.write_json(f"{job.folder}/samples.json", samples)
+        return self.output(job, with_receipts(pieces, receipts), funnel_stats(self.name, counts))
 
     def export(self, artifact: Artifact, destination: str) -> None:
         from pfm_core.corpus.export import export_documents

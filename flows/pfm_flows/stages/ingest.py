@@ -25,7 +25,7 @@ class Ingest(DocumentStage):
     name = "ingest"
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
-        fields = {"text_field", "id_field"}
+        fields = {"text_field", "id_field", "extractor"}
         return {"sources": {name: source.model_dump(include=fields) for name, source in self.recipe.sources.items()}}
 
     def outside_inputs(self) -> dict[str, str]:
@@ -49,30 +49,33 @@ class Ingest(DocumentStage):
         from pfm_core.corpus.ingest import ingest
 
         bundles, calls = list(_bundles(self._spans(job))), []
+        settings = self.settings(job.inputs)["sources"]
         for bundle in bundles:
-            source = self.recipe.sources[bundle[0][0].source]
-            fields = (source.text_field, source.id_field)
-            key = [
-                self.version,
-                fields,
-                [(e.file.name, e.content, span.start, span.stop) for e, span in bundle],
-            ]
-            weight = sum(SPAN_BYTES if span.stop else entry.file.size for entry, span in bundle)
-            calls.append(Call(key, (job.store, [span for _, span in bundle], *fields), weight))
+            name = bundle[0][0].source
+            spans = [(entry.file.name, entry.content, span.start, span.stop) for entry, span in bundle]
+            weight = sum(SPAN_BYTES if span.start or span.stop else entry.file.size for entry, span in bundle)
+            arguments = (job.store, [span for _, span in bundle], self.recipe.sources[name])
+            calls.append(Call([self.version, settings[name], spans], arguments, weight))
 
         pieces: list[Piece] = []
         counts = {source: Count() for source in self.recipe.sources}
         problems: dict[str, list[str]] = {source: [] for source in self.recipe.sources}
+        unknown = {source: list(files) for source, files in self.listing.skipped.items()}
         for bundle, receipt in zip(bundles, job.map(ingest, calls, "bytes"), strict=True):
             name = bundle[0][0].source
-            counts[name].add(unreadable=receipt["unreadable"])
+            counts[name].add(unreadable=receipt["unreadable"], dropped=receipt["dropped"])
+            unknown[name] += receipt["unknown"]
             problems[name] += receipt["problems"]
             for piece in receipt["pieces"]:
                 pieces.append(Piece(name, **piece))
                 counts[name].add(piece["kept"], piece["kept_bytes"])
-        storage.write_json(f"{job.folder}/unreadable.json", {"records": problems, "files": self.listing.skipped})
-        warnings = [line for name in counts for line in self._warnings(name, counts[name], problems[name])]
-        return self.output(job, pieces, funnel_stats(self.name, counts) | {"warnings": warnings})
+        storage.write_json(f"{job.folder}/unreadable.json", {"records": problems, "files": unknown})
+        warnings = [
+            line for name in counts for line in self._warnings(name, counts[name], problems[name], unknown[name])
+        ]
+        stats = funnel_stats(self.name, counts)
+        stats["warnings"] += warnings
+        return self.output(job, pieces, stats)
 
     def _spans(self, job: Job) -> Iterator[tuple[Entry, Span]]:
         large = [entry for entry in self.listing.entries if entry.file.size > SPAN_BYTES]
@@ -82,17 +85,18 @@ class Ingest(DocumentStage):
             for bounds in cuts.get(entry, [()]):
                 yield entry, Span(entry.file, *bounds)
 
-    def _warnings(self, source: str, count: Count, problems: list[str]) -> Iterator[str]:
+    def _warnings(self, source: str, count: Count, problems: list[str], unknown: list[str]) -> Iterator[str]:
         if count.unreadable:
             share = f"{count.unreadable:,} of {count.unreadable + count.kept:,} records"
             message = f"sources.{source}: {share} are unreadable. The first is {problems[0]}."
             if count.unreadable > count.kept:
                 raise Mistake(message)
             yield message
-        elif not count.kept:
+        elif not count.kept and not count.dropped:
             raise Mistake(f"sources.{source} is empty: there are no documents in {self.recipe.sources[source].path}.")
-        if skipped := self.listing.skipped[source]:
-            yield f"sources.{source}: left out {len(skipped):,} files of unknown kinds: {', '.join(skipped[:5])}."
+        if unknown:
+            files = len(self.listing.skipped[source]) + count.dropped["unknown_kind"]
+            yield f"sources.{source}: left out {files:,} files of unknown kinds, such as {', '.join(unknown[:5])}."
 
 
 def _cut(file: File, size: int) -> list[tuple[int, int | None, int]]:
@@ -105,7 +109,7 @@ def _bundles(spans: Iterator[tuple[Entry, Span]]) -> Iterator[Bundle]:
     bundle: Bundle = []
     filled, batch = 0, None
     for entry, span in spans:
-        small = span.stop is None and entry.file.size < _SMALL_BYTES
+        small = not (span.start or span.stop) and entry.file.size < _SMALL_BYTES
         boundary = int(storage.digest(entry.file.name), 16) % _BUNDLE_FILES == 0
         if bundle and (not small or boundary or filled > 4 * _SMALL_BYTES or batch != (entry.source, entry.arrival)):
             yield bundle

@@ -1,30 +1,29 @@
-"""Signals: what is measured of each document, before any threshold applies."""
+"""The signals that tell junk in any language."""
 
 import numpy as np
 import pyarrow as pa
 
 from pfm_core.corpus import characters
-from pfm_core.corpus.characters import GARBLED, LETTER, SPACE, kind_of
+from pfm_core.corpus.characters import GARBLED, LETTER, SPACE, UNSPACED, kind_of
 from pfm_tokenizers.utf8 import GOLDEN, Array, buffers, decode, kernel
 
 _BLOCK = 16384  # bytes within which a repeat is noticed
 _SLOT_BITS = 18
 
 
-def measure(texts: pa.Array) -> pa.Table:
+def measure(documents: pa.Table) -> dict[str, Array]:
     """`letters` and `garbled` are shares of the `visible` characters; `variety` is that of new 8-byte runs."""
-    data, bounds = buffers(texts)
+    data, bounds = buffers(documents["text"].combine_chunks())
     counts = _count_kinds(data, bounds, characters.tables()[0])
-    visible = counts.sum(axis=1) - counts[:, SPACE]
-    return pa.table(
-        {
-            "bytes": np.diff(bounds),
-            "visible": visible,
-            "letters": counts[:, LETTER:].sum(axis=1) / np.maximum(visible, 1),
-            "garbled": counts[:, GARBLED] / np.maximum(visible, 1),
-            "variety": _variety(data, bounds),
-        }
-    )
+    visible, letters = counts.sum(axis=1) - counts[:, SPACE], counts[:, LETTER:].sum(axis=1)
+    return {
+        "bytes": np.diff(bounds),
+        "visible": visible,
+        "letters": letters / np.maximum(visible, 1),
+        "unspaced": counts[:, UNSPACED] / np.maximum(letters, 1),
+        "garbled": counts[:, GARBLED] / np.maximum(visible, 1),
+        "variety": _variety(data, bounds),
+    }
 
 
 @kernel
