@@ -45,7 +45,8 @@ def write_warc(path, pages):
         for number, page in enumerate(pages):
             block = b"HTTP/1.1 200 OK\r\nContent-Type: text/html; charset=utf-8\r\n\r\n" + page["html"].encode()
             head = (
-                f"WARC/1.0\r\nWARC-Type: response\r\nWARC-Record-ID: <urn:{number}>\r\nWARC-Target-URI: {page['url']}\r\n"
+                f"WARC/1.0\r\nWARC-Type: response\r\nWARC-Record-ID: <urn:{number}>\r\n"
+                f"WARC-Target-URI: {page['url']}\r\n"
                 "WARC-Date: 2020-01-01T00:00:00Z\r\nWARC-Identified-Payload-Type: text/html\r\n"
                 f"Content-Type: application/http; msgtype=response\r\nContent-Length: {len(block)}\r\n\r\n"
             )

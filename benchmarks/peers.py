@@ -111,7 +111,9 @@ def dolma_work(work, path):
     from dolma.taggers import gopher, pii
 
     tagger = gopher.GopherTagger() if work == "rules" else pii.FastPiiRegex()
-    documents = [Document("web", "0", str(number), text) for number, text in enumerate(texts_in(path))]
+    documents = [
+        Document(source="web", version="0", id=str(number), text=text) for number, text in enumerate(texts_in(path))
+    ]
     return lambda: [tagger.predict(document) for document in documents]
 
 

@@ -67,9 +67,7 @@ for threshold in (0.8, 0.7, 0.5):
     )
     joined = (survivor[one] == survivor[other])[jaccard >= threshold + 0.1]
     wrong = (near & (nearest <= threshold - 0.1)).sum()
-    print(
-        f"threshold {threshold}: joins {joined.mean():.2%} of {len(joined) // 2} pairs 0.1 above; drops {wrong} 0.1 below"
-    )
+    print(f"At {threshold}: joins {joined.mean():.2%} of {len(joined) // 2} pairs 0.1 above; drops {wrong} 0.1 below")
 
 pages = records(data / "web/html_gold/scrapinghub.jsonl.gz")
 for extractor in ("resiliparse", "trafilatura"):

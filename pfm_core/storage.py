@@ -1,5 +1,6 @@
 """Files by path or URL. A written file appears whole or not at all, on a disk as on an object store."""
 
+import io
 import json
 import os
 import shutil
@@ -21,9 +22,19 @@ def is_local(url: str) -> bool:
     return "://" not in url
 
 
+def is_seekable(url: str) -> bool:
+    """Many web servers cannot send part of a file."""
+    return not url.startswith(("http://", "https://"))
+
+
 def filesystem(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
     if is_local(url):
         return fsspec.filesystem("file"), url
+    if not is_seekable(url):
+        import aiohttp
+
+        patient = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=300)  # a file is read as it is worked on
+        return fsspec.filesystem("http", block_size=0, client_kwargs={"timeout": patient, "trust_env": True}), url
     try:
         system, path = fsspec.url_to_fs(url)
     except (ImportError, ValueError) as error:
@@ -44,8 +55,7 @@ def digest(content: Any) -> str:
 
 def open_file(url: str) -> IO[bytes]:
     system, path = filesystem(url)
-    file: IO[bytes] = system.open(path, "rb")
-    return file
+    return open(path, "rb") if is_local(url) else io.BufferedReader(system.open(path, "rb"), 1 << 20)
 
 
 def read(url: str) -> bytes:

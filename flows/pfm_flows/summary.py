@@ -57,7 +57,8 @@ def headline(name: str, report: Report) -> str:
     if name == "shard":
         return f"{amount(stats['tokens'])} tokens in {stats['documents_out']:,} documents"
     if "documents_out" in stats:
-        return f"{stats['documents_out']:,} of {stats['documents_in']:,} documents, {size(stats['bytes'])}"
+        line = f"{stats['documents_out']:,} of {stats['documents_in']:,} documents, {size(stats['bytes'])}"
+        return line + "".join(f"; {hits:,} overlap {task}" for task, hits in stats.get("contaminated_by", {}).items())
     return f"{stats['vocab_size']:,} tokens" if "vocab_size" in stats else f"taken from {stats['from']}"
 
 

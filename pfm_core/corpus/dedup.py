@@ -85,7 +85,8 @@ def bucket(group: Group, settings: Dedup, partitions: int) -> list[Array]:
         kept = reasons.is_null().to_numpy(zero_copy_only=False)
         entries.append(np.column_stack([columns["exact"][kept, 0].view(np.int64), numbers[kept]]))
         # Even without `near` dedup, the near-duplicates of held-out documents have to be found.
-        long = kept & (columns["words"] >= MIN_WORDS)
+        long = np.flatnonzero(kept & (columns["words"] >= MIN_WORDS))
+        long = long[np.unique(columns["exact"][long, 0], return_index=True)[1]]  # a copy is found by its text
         bands = _bands(columns["minhash"][long], settings.threshold)
         entries.append(np.column_stack([bands.ravel(), np.repeat(numbers[long], bands.shape[1])]))
     return partitioned(np.concatenate(entries), partitions)

@@ -7,11 +7,25 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
+from pfm_core.corpus.filters.pii import redact
 from pfm_core.corpus.filters.rules import RULES
 from pfm_core.corpus.filters.verdicts import read_signals
 from pfm_core.pieces import Piece, Store
 
+_EXCERPT = 400  # characters
 _MOST = 100  # documents that share an id
+
+
+def sample_documents(store: Store, piece: Piece, rows: Mapping[str, list[int]]) -> dict[str, list[dict[str, str]]]:
+    """The ids and beginnings of the rows listed for each reason. Samples get passed around, so they are redacted."""
+    documents, samples = store.get(piece.documents, ["id", "text"]), {}
+    for reason, some in rows.items():
+        chosen = documents.take(some)
+        texts = redact(pc.utf8_slice_codeunits(chosen["text"].combine_chunks(), 0, 2 * _EXCERPT)).to_pylist()
+        samples[reason] = [
+            {"id": name, "text": text[:_EXCERPT]} for name, text in zip(chosen["id"].to_pylist(), texts, strict=True)
+        ]
+    return samples
 
 
 def find_fates(
@@ -39,7 +53,7 @@ def _fate(store: Store, pieces: Mapping[str, Piece], row: int) -> dict[str, Any]
     tables = pieces["filter"].signals if "filter" in pieces else ()
     fate: dict[str, Any] = {
         "source": pieces["ingest"].source,
-        "text": store.column(pieces["ingest"].documents, "text")[row].as_py()[:300],
+        "text": store.column(pieces["ingest"].documents, "text")[row].as_py()[:_EXCERPT],
         "signals": {name: column[row].as_py() for name, column in read_signals(store, tables).items()},
         "survivor": None,
     }

@@ -32,6 +32,6 @@ class TaskFile(Settings):
 
 class Evaluate(TaskFile):
     data: Location
-    """The examples: CSV, TSV, JSON lines, Parquet or plain text."""
+    """The examples: CSV, TSV, JSON, Parquet or plain text."""
     of: str | None = None
     """`pretrain` or a finetune's name; by default the finetune with this name and task, or else `pretrain`."""

@@ -68,7 +68,7 @@ class Pretrain(Training):
 
 class Finetune(Training, TaskFile):
     train: Location
-    """The training examples: CSV, TSV, JSON lines or Parquet."""
+    """The training examples: CSV, TSV, JSON or Parquet."""
     origin: str = Field("pretrain", alias="from")
     """`pretrain`, or another finetune's name."""
     epochs: float = Field(2, gt=0)

@@ -2,9 +2,12 @@ import functools
 import gzip
 import json
 import os
+import random
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import pfm_flows
@@ -48,14 +51,18 @@ def test_small_pieces_and_many_groups_give_the_same_corpus(engines, tmp_path, mo
     assert len(results[0]) == 150
 
 
-def test_a_source_by_url(engines, tmp_path):
-    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(write_jsonl(tmp_path / "plain", stories(30)).read_bytes()))
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet"])
+def test_a_source_on_a_web_server_that_sends_only_whole_files(engines, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(ingest, "SPAN_BYTES", 1000)
+    texts = [random.Random(seed).randbytes(200_000).hex() for seed in range(30)]
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(write_jsonl(tmp_path / "a.jsonl", texts).read_bytes(), 1))
+    pq.write_table(pa.table({"text": texts}), tmp_path / "a.parquet")
     with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)) as site:
         threading.Thread(target=site.serve_forever, daemon=True).start()
         try:
-            recipe = write_recipe(tmp_path, sources={"web": f"http://127.0.0.1:{site.server_port}/a.jsonl.gz"})
+            recipe = write_recipe(tmp_path, sources={"web": f"http://127.0.0.1:{site.server_port}/{name}"})
             pfm_flows.run(recipe, until="dedup")
-            assert [text for _, text in kept(recipe)] == stories(30)
+            assert [text for _, text in kept(recipe)] == texts
         finally:
             site.shutdown()
 

@@ -89,6 +89,28 @@ def test_an_interrupted_run_leaves_no_process_and_finishes_as_if_undisturbed(rec
     assert [(line["step"], line["loss"]) for line in logs[0]] == [(line["step"], line["loss"]) for line in logs[1]]
 
 
+def test_the_corpus_is_the_same_for_any_workers_and_after_a_kill_in_each_stage(tmp_path, environment):
+    for number in range(6):
+        write_jsonl(tmp_path / f"data/{number}.jsonl", stories(5000, seed=number // 2) + stories(100, seed=number))
+    sections = {"filter": {"rules": ["gopher_repetition"], "pii": "redact"}, "dedup": {"lines": True}}
+    recipe = write_recipe(tmp_path, sources={"web": "data"}, **sections)
+    three, one = (environment | {"RAY_OVERRIDE_RESOURCES": json.dumps({"CPU": cpus})} for cpus in (3, 1))
+    for kind in ("documents", "signals", "signatures", "shards"):
+        run = start(recipe, three, "--until", "shard")
+        wait_for((tmp_path / "workspace/pieces" / kind).exists)
+        run.kill()
+        run.communicate()
+        assert run.returncode == -signal.SIGKILL
+
+    digests = []
+    for workers, workspace in ((three, "workspace"), (one, "undisturbed")):
+        done = pfm("run", recipe, "--json", "--until", "shard", "--set", f"workspace={workspace}", env=workers)
+        paths = [stage["path"] for stage in json.loads(done.stdout)["stages"].values() if stage["stats"]]
+        digests.append([json.loads(Path(path, "manifest.json").read_text())["digest"] for path in paths])
+    assert len(digests[0]) == 5
+    assert digests[0] == digests[1]
+
+
 def test_two_runs_at_once_share_the_work(recipe, environment):
     runs = [start(recipe, environment, "--until", "shard") for _ in range(2)]
     results = [states(json.loads(run.communicate(timeout=240)[0])) for run in runs]

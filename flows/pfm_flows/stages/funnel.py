@@ -13,8 +13,6 @@ from pfm_flows.stages.job import Job
 from pfm_flows.stages.stage import Output, Stage
 from pfm_flows.workspace import Artifact, Workspace
 
-_SAMPLE_CHARACTERS = 500
-
 
 @dataclass
 class Count:
@@ -79,15 +77,15 @@ class DocumentStage(Stage):
         self, job: Job, before: Sequence[Piece], pieces: Sequence[Piece], receipts: Sequence[dict[str, Any]]
     ) -> Output:
         """The output, given a receipt of new verdicts for each piece. Samples show the text as it was `before`."""
+        from pfm_core.corpus.fates import sample_documents
+
         counts = {source: Count() for source in self.recipe.sources}
         samples: dict[str, dict[str, list[dict[str, str]]]] = {source: {} for source in self.recipe.sources}
         for piece, receipt in zip(before, receipts, strict=True):
             counts[piece.source].add(receipt["kept"], receipt["kept_bytes"], dropped=receipt["dropped"])
             if new := receipt["samples"].keys() - samples[piece.source].keys():
-                documents = job.store.get(piece.documents, ["id", "text"])
-                for reason in sorted(new):
-                    rows = documents.take(receipt["samples"][reason]).to_pylist()
-                    samples[piece.source][reason] = [row | {"text": row["text"][:_SAMPLE_CHARACTERS]} for row in rows]
+                rows = {reason: receipt["samples"][reason] for reason in sorted(new)}
+                samples[piece.source] |= sample_documents(job.store, piece, rows)
         storage.write_json(f"{job.folder}/samples.json", samples)
         return self.output(job, with_receipts(pieces, receipts), funnel_stats(self.name, counts))
 

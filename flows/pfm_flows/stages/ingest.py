@@ -78,7 +78,7 @@ class Ingest(DocumentStage):
         return self.output(job, pieces, stats)
 
     def _spans(self, job: Job) -> Iterator[tuple[Entry, Span]]:
-        large = [entry for entry in self.listing.entries if entry.file.size > SPAN_BYTES]
+        large = [e for e in self.listing.entries if e.file.size > SPAN_BYTES and storage.is_seekable(e.file.url)]
         calls = [Call([self.version, e.file.name, e.content], (e.file, SPAN_BYTES), e.file.size) for e in large]
         cuts = dict(zip(large, job.map(_cut, calls, "bytes scanned"), strict=True))
         for entry in self.listing.entries:

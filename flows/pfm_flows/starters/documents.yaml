@@ -3,11 +3,11 @@ name: my-documents
 
 sources:
   documents:
-    path: documents/    # a file, folder, glob or URL: JSON lines, Parquet, text or Markdown
+    path: documents/    # a file, folder, glob or URL: JSON, CSV, Parquet, text, PDF, HTML, WARC, zip, ...
     # text_field: text  # where a record has its text
     # weight: 2         # counts double in the mixture
 
-# filter: {preset: standard}        # or none
+# filter: {preset: standard, languages: [en], pii: redact}   # or preset: fineweb, for English web pages
 # dedup: {exact: true, near: true}
 # tokenizer: {vocab_size: 8192}
 

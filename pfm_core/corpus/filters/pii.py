@@ -8,9 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_EMAIL = r"[\pL\pN._%+-]+@(?:[\pL\pN-]+\.)+\pL{2,}"
-# Scripts without spaces would make a whole sentence part of the address.
-_EMAIL = _EMAIL.replace(r"\pL\pN", r"\p{Latin}\p{Cyrillic}\p{Greek}0-9").replace(r"\pL", r"[\p{Latin}\p{Cyrillic}]")
+_LETTER = r"\p{Latin}\p{Cyrillic}\p{Greek}"  # in a script without spaces, a whole sentence would be the address
+_EMAIL = rf"[{_LETTER}\d._%+-]+@(?:[{_LETTER}\d-]+\.)+[{_LETTER}]{{2,}}"
 _ANY_IP = r"\d\.\d{1,3}\.\d{1,3}\.\d|[23][[:xdigit:]]{3}:[[:xdigit:]]{0,4}:"
 _IP = re.compile(
     r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?!\w|\.\d)|(?<![\w:])[23][\da-f]{3}(?::[\da-f]{0,4}){2,7}", re.A | re.I

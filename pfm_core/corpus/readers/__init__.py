@@ -19,7 +19,7 @@ def read_span(span: Span, options: Options) -> Records:
         if (span.start or span.stop) and not READERS[span.file.extension].seeks:
             content.seek(span.start)
             content = io.BytesIO(content.read(span.stop - span.start)) if span.stop else content
-        yield from _read(content, span, options, seekable=True)
+        yield from _read(content, span, options, storage.is_seekable(span.file.url))
 
 
 def _read(content: IO[bytes], span: Span, options: Options, seekable: bool) -> Records:

@@ -38,7 +38,7 @@ def _parse(line: bytes) -> Record:
 
 def read_any(content: IO[bytes], span: Span, options: Options) -> Records:
     """A `.json` file may hold an array, one object, or (as C4's do) JSON lines."""
-    buffered: Any = io.BufferedReader(content)  # type: ignore[type-var]
+    buffered: Any = io.BufferedReader(content)
     if buffered.peek(3).startswith(codecs.BOM_UTF8):
         buffered.read(3)
     if span.stop is None and _ARRAY.match(buffered.peek(100)):

@@ -20,7 +20,7 @@ def main_text(html: str, extractor: str) -> str:
     if extractor == "resiliparse":
         from resiliparse.extract.html2text import extract_plain_text
 
-        off = {"alt_texts": False, "list_bullets": False, "comments": False, "post_meta": False}
+        off: dict[str, Any] = {"alt_texts": False, "list_bullets": False, "comments": False, "post_meta": False}
         if text := extract_plain_text(html, main_content=True, **off).strip():
             return text
     import trafilatura
