@@ -59,7 +59,9 @@ def _show(content: RenderableType, on_stderr: bool = False) -> None:
 
 def _command() -> str:
     """How this user starts pfm, which may be in an environment that isn't active."""
-    return "pfm" if shutil.which("pfm") else shlex.quote(os.path.relpath(Path(sys.executable).with_name("pfm")))
+    script = Path(sys.executable).with_name("pfm")
+    nearby = script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script
+    return "pfm" if shutil.which("pfm") else shlex.quote(str(nearby))
 
 
 @app.command()

@@ -104,7 +104,7 @@ class Filter(Settings):
     @property
     def thresholds_in_force(self) -> dict[str, float]:
         given = {rule.reason: rule.threshold for name in self.rule_sets for rule in RULE_SETS[name]} | self.thresholds
-        return {name: threshold for name, threshold in given.items() if threshold is not None}
+        return {name: float(threshold) for name, threshold in given.items() if threshold is not None}
 
     @property
     def cleaning(self) -> C4 | None:

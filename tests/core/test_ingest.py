@@ -81,6 +81,15 @@ def test_a_cut_off_file_keeps_its_beginning(tmp_path, name, compress):
     assert receipt["unreadable"] == 1
 
 
+def test_a_damaged_row_group_costs_only_its_rows(tmp_path):
+    pq.write_table(pa.table({"text": stories(30)}), path := tmp_path / "a.parquet", row_group_size=10)
+    with path.open("r+b") as file:
+        file.seek(pq.read_metadata(path).row_group(1).column(0).data_page_offset)
+        file.write(b"\xff" * 20)
+    documents, receipt = read(path)
+    assert (len(documents), receipt["unreadable"]) == (20, 10)
+
+
 def test_a_text_file_is_one_document(tmp_path):
     (tmp_path / "a.md").write_bytes("\ufeff# Title\r\n\r\nBody".encode())
     assert read(tmp_path / "a.md")[0] == [{"id": "a.md", "text": "# Title\n\nBody", "fields": None}]

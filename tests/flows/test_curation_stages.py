@@ -67,7 +67,7 @@ def test_a_new_threshold_measures_nothing_again(tmp_path):
     before = stored()
     lenient = {"preset": "fineweb", "thresholds": {"gopher_stop_words": None, "gopher_few_words": 20}}
     kept, stages = curate(tmp_path, stories(100), filter=lenient)
-    assert stages["filter"]["reason"] == "web.thresholds.gopher_few_words changed from 50 to 20.0"
+    assert stages["filter"]["reason"] == "web.thresholds.gopher_few_words changed from 50.0 to 20.0"
     assert strict.keys() < kept.keys()
     assert stored() == before
 

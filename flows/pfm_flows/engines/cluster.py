@@ -13,6 +13,8 @@ from unittest import mock
 from pfm_core.errors import Failure, Mistake
 from pfm_flows.engines.reaper import MARK, reaped
 
+_TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the first that it reads
+
 
 @dataclass(frozen=True)
 class Resources:
@@ -33,7 +35,7 @@ def embedded_ray() -> Iterator[None]:
     os.environ |= {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_worker_niceness": "0"}
     os.environ |= {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0", "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
     os.environ.setdefault("RAY_AUTH_MODE", "token")
-    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    os.environ.setdefault("RAY_AUTH_TOKEN", _TOKEN)
     import ray
     from ray._private import node, ray_constants
 

@@ -12,9 +12,11 @@ def read(content: IO[bytes], span: Span, options: Options) -> Records:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    # Arrow reports a corrupt page as an OSError, which for a remote file could also be the network's.
+    damage = (pa.ArrowInvalid, UnicodeDecodeError, *([OSError] if storage.is_local(span.file.url) else []))
     try:
         table = pq.ParquetFile(content)
-    except pa.ArrowInvalid as error:
+    except damage as error:
         raise Damaged(error) from None
     first = span.first
     for index in range(table.num_row_groups)[span.start : span.stop]:
@@ -25,8 +27,9 @@ def read(content: IO[bytes], span: Span, options: Options) -> Records:
             for batch in table.iter_batches(1024, [index], use_threads=False):
                 yield from enumerate(batch.to_pylist(), number)
                 number += len(batch)
-        except (pa.ArrowInvalid, UnicodeDecodeError) as error:
-            yield from ((row, Unreadable(f"its row group is damaged ({error})")) for row in range(number, first))
+        except damage as error:
+            lost = Unreadable(f"its row group is damaged ({str(error).splitlines()[0]})")
+            yield from ((row, lost) for row in range(number, first))
 
 
 def cut(file: File, size: int) -> list[Span]:
@@ -36,7 +39,7 @@ def cut(file: File, size: int) -> list[Span]:
     with storage.open_file(file.url) as content:
         try:
             metadata = pq.read_metadata(content)
-        except pa.ArrowInvalid:
+        except (pa.ArrowInvalid, OSError):
             return [Span(file)]  # it is compressed, or reading it will report the damage
     spans, start, first, rows, filled = [], 0, 1, 0, 0
     for stop in range(1, metadata.num_row_groups + 1):
