@@ -140,7 +140,7 @@ def scaling():
     """On files of 20 MB, whose documents are distinct: each joins passages from four real ones."""
     passages, rng = [text[:1500].rpartition(". ")[0] + "." for text in texts if len(text) > 1500], random.Random(0)
     for name in [*(f"large/{n}" for n in range(100)), *(f"small/{n}" for n in range(10)), "extra"]:
-        write(folder / f"{name}.jsonl", ["\n".join(rng.sample(passages, 4)) for _ in range(3600)])
+        write(folder / f"{name}.jsonl", ["\n".join(rng.sample(passages, 4)) for _ in range(4000)])
     for cores in (1, 2):
         with warm_ray(cores):
             print(f"| 200 MB, stages alone, {cores} core | {seconds('small', DATA_STAGES[:3], filter=FINEWEB):.1f} s |")
