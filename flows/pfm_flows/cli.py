@@ -198,10 +198,7 @@ def generate(
 
     with _answer(as_json) as answer:
         loaded = pfm_core.load(model).to("cuda" if torch.cuda.is_available() else "cpu")
-        answer |= {
-            "prompt": prompt,
-            "text": generation.generate(loaded, prompt, max_tokens, temperature, top_k, seed),
-        }
+        answer |= {"prompt": prompt, "text": generation.generate(loaded, prompt, max_tokens, temperature, top_k, seed)}
         if not as_json:
             print(summary.printable(prompt + answer["text"]))
 

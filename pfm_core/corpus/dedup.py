@@ -55,7 +55,11 @@ class Group:
 def store_signatures(store: Store, documents: str) -> str:
     from pfm_core.corpus.signatures import sign  # numba is slow to import, and the other steps need none
 
-    return store.put("signatures", sign(store.column(documents, "text")), use_dictionary=False)
+    table = store.get(documents)
+    signatures = sign(table["text"].combine_chunks())
+    if "normal" in table.column_names:  # of the text before the filter edited it
+        signatures = signatures.drop_columns("normal").append_column("normal", table["normal"])
+    return store.put("signatures", signatures, use_dictionary=False)
 
 
 def held_out_limit(documents: int) -> int:
@@ -115,12 +119,9 @@ def gather(group: Group, wanted: Array, keep: str | None = None) -> dict[str, Ar
         rows = wanted[_among(wanted, numbers)] - numbers[0]
         parts.append({name: column[rows] for name, column in columns.items()})
         if keep:
-            records = (
-                from_json(each or "{}") for each in group.store.column(piece.documents, "fields").take(rows).to_pylist()
-            )
-            parts[-1]["keep"] = np.fromiter(
-                (lookup(record, keep.removeprefix("-"), None) for record in records), object
-            )
+            fields = group.store.column(piece.documents, "fields").take(rows).to_pylist()
+            values = (lookup(from_json(each or "{}"), keep.removeprefix("-"), None) for each in fields)
+            parts[-1]["keep"] = np.fromiter(values, object)
     return _joined(parts)
 
 
@@ -141,11 +142,7 @@ def _best(cluster: Array, values: Array, keep: str) -> Array:
 
 
 def resolve(
-    settings: Dedup,
-    limit: int,
-    numbers: Array,
-    pairs: Sequence[Array],
-    signatures: Sequence[dict[str, Array]],
+    settings: Dedup, limit: int, numbers: Array, pairs: Sequence[Array], signatures: Sequence[dict[str, Array]]
 ) -> dict[str, Array]:
     """Verify the candidates. For each of `numbers`: its survivor, and whether it is too like held-out text."""
     from scipy.sparse import coo_array, csgraph
@@ -157,7 +154,8 @@ def resolve(
     for start in range(0, len(similar), _CHUNK):
         chunk = slice(start, start + _CHUNK)
         agreeing = columns["minhash"][earlier[chunk]] == columns["minhash"][later[chunk]]
-        similar[chunk] &= agreeing.mean(axis=1) >= settings.threshold + (1 - settings.threshold) / 256  # by chance
+        # One in 256 of the hashes that differ has the same 8 bits.
+        similar[chunk] &= agreeing.mean(axis=1) >= settings.threshold + (1 - settings.threshold) / 256
 
     def components(linked: Array) -> Array:
         links = coo_array((linked[linked], (earlier[linked], later[linked])), shape=(len(numbers),) * 2)

@@ -35,6 +35,11 @@ def sign(texts: pa.Array) -> pa.Table:
     )
 
 
+def normal_hashes(texts: pa.Array) -> Array:
+    """The `normal` column of `sign` alone."""
+    return _minhash(*buffers(texts), *characters.tables(), _A[:0], _B[:0])[1]
+
+
 def gram_hashes(texts: pa.Array, n: int) -> tuple[Array, Array]:
     """A hash of each run of `n` lower-cased words, and the row that it is in."""
     return _gram_hashes(*buffers(texts), *characters.tables(), n)
@@ -102,7 +107,7 @@ def _minhash(data: Array, bounds: Array, kinds: Array, lower: Array, a: Array, b
             whole = _mix(whole + words[index])
             if index >= SHINGLE - 1:
                 short = np.uint32(_gram(words, index - SHINGLE + 1, SHINGLE))
-                for function in range(HASHES):
+                for function in range(len(a)):
                     least[function] = min(least[function], np.uint32(a[function] * short + b[function]))
         normal[row] = whole
         for function in range(HASHES):

@@ -10,12 +10,7 @@ from pfm_core.models.transformer import Transformer
 
 
 def generate(
-    model: Transformer,
-    prompt: str,
-    max_tokens: int = 100,
-    temperature: float = 0.8,
-    top_k: int = 50,
-    seed: int = 0,
+    model: Transformer, prompt: str, max_tokens: int = 100, temperature: float = 0.8, top_k: int = 50, seed: int = 0
 ) -> str:
     """The text that follows `prompt`, up to the end token. A temperature of 0 is greedy."""
     if model.architecture.labels:

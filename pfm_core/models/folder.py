@@ -37,11 +37,7 @@ def save_model(model: Transformer, weights: Mapping[str, Tensor], folder: str) -
         tensors[name] = stacked.t().contiguous() if transposed else stacked
 
     architecture, tokenizer = model.architecture, model.tokenizer
-    ids = {
-        "bos_token_id": tokenizer.bos_id,
-        "eos_token_id": tokenizer.eos_id,
-        "pad_token_id": tokenizer.pad_id,
-    }
+    ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id, "pad_token_id": tokenizer.pad_id}
     config = FAMILIES[architecture.family].write_config(architecture) | ids
     config |= {"dtype": "float32", "pfm_format": origin.FORMAT}
     files = {

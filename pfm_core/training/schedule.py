@@ -25,10 +25,7 @@ class Schedule:
 
     def rate_at(self, step: int) -> float:
         """Warmup, stable, then linear decay. Steps count from 1."""
-        rising, falling = (
-            step / (self.warmup * self.steps),
-            (self.steps - step + 1) / (self.decay * self.steps),
-        )
+        rising, falling = (step / (self.warmup * self.steps), (self.steps - step + 1) / (self.decay * self.steps))
         return self.learning_rate * min(rising, 1, falling)
 
 

@@ -48,11 +48,7 @@ class Engine:
             "gradient_accumulation_steps": micro_batches,
             "gradient_clipping": schedule.clip,
             "bf16": {"enabled": bf16},
-            "zero_optimization": {
-                "stage": self.zero,
-                "reduce_bucket_size": bucket,
-                "allgather_bucket_size": bucket,
-            },
+            "zero_optimization": {"stage": self.zero, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket},
             "steps_per_print": 1 << 62,
         }
         self._engine = deepspeed.initialize(model=module.train(), optimizer=self.adam, config=config)[0]

@@ -15,7 +15,8 @@ import pfm_flows
 from pfm_core import storage
 from pfm_core.errors import Mistake
 from pfm_core.pieces import Store
-from pfm_flows.stages import Stage
+from pfm_flows.pipeline import open_pipeline
+from pfm_flows.recipe_file import load_recipe
 from samples import TINY_MODEL, pfm, read_jsonl, reviews, states, stories, write_jsonl, write_recipe
 
 DATA = ["ingest", "filter", "dedup", "tokenizer", "shard"]
@@ -99,7 +100,7 @@ def test_shards_hold_the_kept_documents_but_not_the_held_out(chain, tmp_path):
 def test_outputs_change_only_with_a_stage_version(chain):
     """If this fails, raise `version` in the stage whose output changed, so that users' caches rerun it."""
     recipe, stages = chain
-    assert {stage.version for stage in [Stage, *Stage.__subclasses__()]} == {1}
+    assert {stage.version for stage in open_pipeline(load_recipe(recipe)).stages.values()} == {1}
     assert storage.digest(shard_rows(recipe, stages)) == "580f684ac5eb5aed1f909c3d69a932af"
     assert stages["pretrain"]["stats"]["loss"] == pytest.approx(1.0748, abs=2e-3)
     assert stages["evaluate.fluency"]["stats"]["metrics"]["bits_per_byte"] == pytest.approx(0.4279, abs=2e-3)

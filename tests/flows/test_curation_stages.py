@@ -8,7 +8,9 @@ import pytest
 
 import pfm_flows
 from pfm_core.errors import Mistake
+from pfm_core.pieces import Store
 from pfm_flows.stages import dedup
+from pfm_flows.workspace import Artifact
 from samples import pfm, read_jsonl, reviews, stories, write_jsonl, write_recipe
 
 pytestmark = pytest.mark.usefixtures("engines")
@@ -70,6 +72,15 @@ def test_a_new_threshold_measures_nothing_again(tmp_path):
     assert stages["filter"]["reason"] == "web.thresholds.gopher_few_words changed from 50.0 to 20.0"
     assert strict.keys() < kept.keys()
     assert stored() == before
+
+
+def test_edits_do_not_change_what_is_held_out(tmp_path):
+    texts, splits = [f"{story} Ask me@mail.example.org." for story in stories(100)], []
+    for pii in ("keep", "redact"):
+        pieces = Artifact.at(curate(tmp_path, texts, filter={"pii": pii})[1]["dedup"]["path"]).pieces()
+        splits.append(Store(f"{tmp_path}/workspace/pieces").column(pieces[0].verdicts, "split").to_pylist())
+    assert "held_out" in splits[0]
+    assert splits[0] == splits[1]
 
 
 def test_a_source_changes_only_the_keys_that_it_sets(tmp_path):

@@ -93,11 +93,7 @@ def serve_ui(port: int, on_ready: Callable[[str], None]) -> None:
             f"Cannot serve on port {port}: {os.strerror(error.errno or 0)}. Choose another with --port."
         ) from None
     settings = {"PREFECT_SERVER_UI_ENABLED": "true", "PREFECT_SERVER_UI_API_URL": "/api"}
-    with (
-        suppress(KeyboardInterrupt),
-        log.open("wb") as output,
-        _server(port, settings, output, list) as process,
-    ):
+    with suppress(KeyboardInterrupt), log.open("wb") as output, _server(port, settings, output, list) as process:
         storage.write_json(str(address), f"{url}/api")
         try:
             on_ready(url)

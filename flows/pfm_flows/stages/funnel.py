@@ -48,10 +48,7 @@ def funnel_stats(stage: str, counts: Mapping[str, Count]) -> dict[str, Any]:
     if not total.kept_bytes:
         cause = f"it dropped {_why(total)}" if total.dropped else "the sources hold no text"
         raise Mistake(f"The corpus is empty after {stage}: {cause}.")
-    return total.stats() | {
-        "sources": {name: count.stats() for name, count in counts.items()},
-        "warnings": warnings,
-    }
+    return total.stats() | {"sources": {name: count.stats() for name, count in counts.items()}, "warnings": warnings}
 
 
 def _why(count: Count) -> str:

@@ -37,11 +37,7 @@ class Ingest(DocumentStage):
         for entry in self.listing.entries:
             sizes[entry.source].append(entry.file.size)
         return {
-            name: {
-                "files": len(files),
-                "size": size(sum(files)),
-                "skipped": len(self.listing.skipped[name]) or None,
-            }
+            name: {"files": len(files), "size": size(sum(files)), "skipped": len(self.listing.skipped[name]) or None}
             for name, files in sizes.items()
         }
 

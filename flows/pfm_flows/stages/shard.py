@@ -18,15 +18,10 @@ class Shard(Stage):
     def run(self, job: Job) -> Output:
         import pyarrow as pa
 
-        pieces, tokenizer = (
-            [piece for piece in job.inputs["dedup"].pieces() if piece.kept],
-            job.inputs["tokenizer"],
-        )
+        pieces, tokenizer = ([piece for piece in job.inputs["dedup"].pieces() if piece.kept], job.inputs["tokenizer"])
         calls = [
             Call(
-                [self.version, p.documents, p.verdicts, tokenizer.digest],
-                (job.store, p, tokenizer.path),
-                p.kept_bytes,
+                [self.version, p.documents, p.verdicts, tokenizer.digest], (job.store, p, tokenizer.path), p.kept_bytes
             )
             for p in pieces
         ]

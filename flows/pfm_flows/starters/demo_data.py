@@ -17,10 +17,7 @@ _PARAGRAPHS = {"train": 1000, "dev": 150}  # of each package
 def write_demo_data(folder: Path) -> None:
     """A corpus of docstrings and READMEs, and paragraphs labelled with their package."""
     readmes = {each.name: each.metadata.json.get("description") for each in metadata.distributions()}
-    _write(
-        folder / "readmes.jsonl",
-        ({"id": name, "text": text} for name, text in sorted(readmes.items()) if text),
-    )
+    _write(folder / "readmes.jsonl", ({"id": name, "text": text} for name, text in sorted(readmes.items()) if text))
 
     labelled: dict[str, list[dict[str, str]]] = {"train": [], "dev": []}
     for package in PACKAGES:

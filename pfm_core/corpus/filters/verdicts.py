@@ -20,9 +20,12 @@ def edit(store: Store, documents: str, c4: C4 | None, redact: bool) -> dict[str,
     """Store the piece with its text changed, and the signals that doing so gave."""
     from pfm_core.corpus.filters import c4 as cleaning
     from pfm_core.corpus.filters import pii
+    from pfm_core.corpus.signatures import normal_hashes
 
     table = store.get(documents)
     texts, signals = table["text"].combine_chunks(), dict[str, Any]()
+    # What is held out must not depend on the filter, so it goes by the text as it was.
+    table = table.append_column("normal", pa.array(normal_hashes(texts)))
     if c4:
         texts, signals = cleaning.clean(texts, c4)
     if redact:

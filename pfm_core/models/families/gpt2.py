@@ -23,11 +23,7 @@ GPT2 = Family(
         "layer_norm_epsilon": "norm_eps",
         "tie_word_embeddings": "tied",
     },
-    fixed={
-        "activation_function": "gelu_new",
-        "scale_attn_weights": True,
-        "scale_attn_by_inverse_layer_idx": False,
-    },
+    fixed={"activation_function": "gelu_new", "scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
     written={"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
     trunk="transformer",
     transposed=True,
