@@ -74,6 +74,7 @@ def zipped(members):
         ("a.json.gz", gzip.compress(LINES)),
         ("a.json", b"\xef\xbb\xbf" + json.dumps(RECORDS, indent=2).encode()),
         ("a.csv", 'id,text\na,"One, ""two"";\nthree"\nb,Ünï 猫\n'.encode()),
+        ("a.csv", 'id, text\na, "One, ""two"";\nthree"\nb, Ünï 猫\n'.encode()),
         ("a.CSV", '\ufeffExport\r\n\r\nid;text\r\na;"One, ""two"";\r\nthree"\r\n;\r\nb;Ünï 猫'.encode()),
         ("a.tsv.gz", gzip.compress('id\ttext\na\t"One, ""two"";\nthree"\nb\tÜnï 猫\n'.encode())),
         ("a.tgz", gzip.compress(tar({"./in/a.json": json.dumps(RECORDS).encode(), "in/._a.json": b"\0"}))),

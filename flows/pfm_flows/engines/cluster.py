@@ -3,7 +3,9 @@
 import math
 import os
 import secrets
+import signal
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -28,6 +30,22 @@ class Resources:
 
 
 @contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Put Ctrl-C off until the block ends. Ray can crash the process if it is stopped while it starts."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    received = []
+    usual = signal.signal(signal.SIGINT, lambda number, frame: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        if received:
+            signal.raise_signal(signal.SIGINT)
+
+
+@contextmanager
 def embedded_ray() -> Iterator[None]:
     """Ray on this machine alone: on loopback, behind a token, and calling nobody."""
     # Ray reads these as it is imported, and its processes inherit them.
@@ -45,7 +63,11 @@ def embedded_ray() -> Iterator[None]:
         try:
             # The API server starts even without a dashboard, and asks the cloud providers' metadata
             # addresses where it runs. There is no setting against that, and nothing here needs the server.
-            with mock.patch.dict(os.environ, workers), mock.patch.object(node.Node, "start_api_server"):
+            with (
+                _uninterrupted(),
+                mock.patch.dict(os.environ, workers),
+                mock.patch.object(node.Node, "start_api_server"),
+            ):
                 ray.init("local", include_dashboard=False, _temp_dir=folder)
             yield
         finally:

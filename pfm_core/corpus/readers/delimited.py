@@ -5,7 +5,7 @@ import io
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO
+from typing import IO, Any
 
 from pfm_core.corpus.readers import reader
 from pfm_core.corpus.readers.reader import Options, Records, Span, Unreadable
@@ -32,9 +32,10 @@ def read(content: IO[bytes], span: Span, options: Options) -> Records:
     sample = sample[first - 1 :]
     quoted = separator != "\t" or _is_quoted(sample)
     rest = iter(lambda: text.readline(reader.MAX_RECORD_BYTES + 1), "")
+    spaced = separator != "\t" and f"{separator} " in "".join(sample[:1]) and options.header  # as in `id, text`
 
     keys: list[str] = []
-    for line, cells in _rows(itertools.chain(sample, rest), separator, quoted, first):
+    for line, cells in _rows(itertools.chain(sample, rest), separator, quoted, first, skipinitialspace=spaced):
         if isinstance(cells, Unreadable):
             yield line, cells
             continue
@@ -56,11 +57,10 @@ def _column(cells: list[str], name: str) -> str | None:
     return key_of(dict.fromkeys(cells), name)
 
 
-def _rows(lines: Iterable[str], separator: str, quoted: bool, first: int = 1, strict: bool = True) -> Iterator[Row]:
+def _rows(lines: Iterable[str], separator: str, quoted: bool, first: int = 1, **dialect: Any) -> Iterator[Row]:
     """The rows that aren't empty."""
-    rows = csv.reader(
-        lines, delimiter=separator, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE, strict=strict
-    )
+    dialect = {"quoting": csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE, "strict": True} | dialect
+    rows = csv.reader(lines, delimiter=separator, **dialect)
     while True:
         line = first + rows.line_num
         try:
