@@ -30,9 +30,6 @@ class Lines:
         document = pc.list_parent_indices(split).to_numpy()
         return Lines(split.values, document, len(texts), separator, hashes, *counts.T)
 
-    def matching(self, pattern: str) -> Array:
-        return np.asarray(pc.match_substring_regex(self.texts, pattern))
-
     def total(self, values: Array) -> Array:
         """Each document's sum of a value for each line."""
         return np.bincount(self.document, values, self.documents)
@@ -45,6 +42,10 @@ class Lines:
         offsets = np.concatenate([[0], self.total(kept).cumsum()]).astype(np.int64)
         lists = pa.LargeListArray.from_arrays(offsets, (self.texts if texts is None else texts).filter(kept))
         return pc.binary_join(lists, pa.scalar(self.separator, pa.large_string()))
+
+
+def matching(texts: pa.Array, pattern: str) -> Array:
+    return np.asarray(pc.match_substring_regex(texts, pattern))
 
 
 def repeated(hashes: Array, document: Array) -> Array:

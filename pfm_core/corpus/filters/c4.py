@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pfm_core.corpus.lines import Lines
+from pfm_core.corpus.lines import Lines, matching
 from pfm_core.corpus.settings import C4
 from pfm_tokenizers.utf8 import Array
 
@@ -17,9 +17,6 @@ _SENTENCE_END = r"""[.?!"'”’。！？؟।\p{Thai}\p{Lao}]$"""  # Thai and L
 def clean(texts: pa.Array, settings: C4) -> tuple[pa.Array, dict[str, Array]]:
     lines = Lines.of(texts)
     cleaned = pc.replace_substring_regex(pc.utf8_trim_whitespace(lines.texts), _CITATION, "")
-
-    def matching(column: pa.Array, pattern: str) -> Array:
-        return np.asarray(pc.match_substring_regex(column, pattern))
 
     kept = (lines.words >= settings.min_line_words) & (lines.longest_word <= settings.max_word_length)
     if settings.terminal_punctuation:

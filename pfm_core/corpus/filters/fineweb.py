@@ -5,7 +5,7 @@ import pyarrow as pa
 
 from pfm_core.corpus import characters
 from pfm_core.corpus.filters.tokens import count_tokens
-from pfm_core.corpus.lines import Lines, repeated
+from pfm_core.corpus.lines import Lines, matching, repeated
 from pfm_tokenizers.utf8 import Array, buffers
 
 _SHORT_LINE = 30  # characters
@@ -18,7 +18,7 @@ def measure(documents: pa.Table) -> dict[str, Array]:
     again = repeated(lines.hash, lines.document) & filled
     tokens = count_tokens(*buffers(texts), characters.tables()[0])
     return {
-        "punctuated_lines": lines.share(lines.matching("[.!?。．！？؟۔।॥։።‼⁇⁈⁉]$"), filled),
+        "punctuated_lines": lines.share(matching(lines.texts, "[.!?。．！？؟۔।॥։።‼⁇⁈⁉]$"), filled),
         "short_lines": lines.share(lines.length <= _SHORT_LINE, filled),
         "repeated_text": lines.total(again * lines.length) / np.maximum(lines.total(lines.length), 1),
         "line_breaks": (np.bincount(lines.document) - 1) / np.maximum(tokens, 1),

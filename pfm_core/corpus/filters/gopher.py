@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from pfm_core.corpus import characters
 from pfm_core.corpus.filters.tokens import PUNCTUATION, WORD, split, token_hash
-from pfm_core.corpus.lines import Lines, repeated
+from pfm_core.corpus.lines import Lines, matching, repeated
 from pfm_tokenizers.utf8 import GOLDEN, Array, buffers, kernel
 
 _STOP_WORDS = np.array([*map(token_hash, ("the", "be", "to", "of", "and", "that", "have", "with"))], np.uint64)
@@ -29,8 +29,8 @@ def measure(documents: pa.Table) -> dict[str, Array]:
         "stop_words": stop_words,
         "hashes": hashes / tokens,
         "ellipses": (dots + ellipses) / tokens,
-        "bullet_lines": lines.share(lines.matching(r"^\s*[•-]"), every),
-        "ellipsis_lines": lines.share(lines.matching(r"(\.\.\.|…)\s*$"), every),
+        "bullet_lines": lines.share(matching(lines.texts, r"^\s*[•-]"), every),
+        "ellipsis_lines": lines.share(matching(lines.texts, r"(\.\.\.|…)\s*$"), every),
         **_repeated_lines(lines, size),
         **{name: column / size for name, column in zip(_GRAMS, grams.T, strict=True)},
     }
