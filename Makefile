@@ -7,7 +7,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[s3,test]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[fp8,s3,test]'
 	touch $@
 
 demo: install

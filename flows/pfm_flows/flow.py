@@ -94,7 +94,8 @@ class Run:
     def _make(self, step: Step, force: bool) -> None:
         assert step.attempt, "its inputs are settled"
         folder, started = step.attempt, time.monotonic()
-        job = Job(folder, artifacts(self.steps), self.pipeline.workspace.store, self.cluster, self.terminal, force)
+        store = self.pipeline.workspace.store
+        job = Job(folder, step.identity, artifacts(self.steps), store, self.cluster, self.terminal, force)
         try:
             storage.remove(f"{folder}/failure.json")
             if step.stage.name == "pretrain":
@@ -109,4 +110,4 @@ class Run:
         artifact = Artifact(folder, step.identity, output.digest, output.stats, output.files, seconds, time.time())
         artifact.commit()
         step.state, step.artifact = "ran", artifact
-        storage.remove(f"{folder}/checkpoints")
+        step.stage.tidy(job)

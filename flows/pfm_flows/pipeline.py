@@ -7,6 +7,7 @@ from typing import Any
 
 from pfm_core import storage
 from pfm_core.errors import Mistake, suggest
+from pfm_core.training import history
 from pfm_flows.listing import Listing
 from pfm_flows.recipe import Recipe
 from pfm_flows.stages import Inputs, Stage, stages_of
@@ -31,7 +32,7 @@ class Step:
 
     @property
     def has_checkpoint(self) -> bool:
-        return bool(self.attempt and storage.names(f"{self.attempt}/checkpoints"))
+        return bool(self.attempt and history.checkpoints(self.attempt))
 
     def report(self, past_failure: bool = False) -> dict[str, Any]:
         failed = past_failure and self.failure and not self.artifact
@@ -85,6 +86,8 @@ class Pipeline:
             step.reason = "; ".join(_changes(latest.identity, identity))
         else:
             step.reason = "has not run yet"
+        if not (force or step.has_checkpoint) and (parent := stage.head_start(done, identity, step.attempt)):
+            step.reason += f"; goes on from step {history.step_of(parent)} of an earlier run"
         step.state, step.artifact = "pending", None
         return step
 
@@ -102,7 +105,8 @@ class Pipeline:
                 if need not in self.targets and not steps[need].artifact:
                     raise Mistake(f"{name} needs {need}, which is not up to date. Use --until {name} instead.")
             if not steps[name].artifact:
-                self.stages[name].check()
+                self.stages[name].outside_inputs()
+                self.stages[name].check(artifacts(steps))
         return steps
 
 

@@ -83,6 +83,10 @@ class Recipe(Settings):
             except ValueError as error:
                 cause = error.errors()[0]["ctx"]["error"] if isinstance(error, ValidationError) else error
                 raise ValueError(f"{f'sources.{name}.' if self.sources[name].filter else ''}filter: {cause}") from None
+        for number, phase in enumerate(self.pretrain.phases):
+            for name in phase.weights.keys() - self.sources.keys():
+                hint = suggest(name, self.sources)
+                raise ValueError(f"pretrain.phases.{number}.weights: there is no source '{name}'. {hint}")
         models = ["pretrain"]
         for name, finetune in self.finetune.items():
             if name == "pretrain":

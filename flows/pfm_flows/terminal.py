@@ -73,6 +73,10 @@ class Terminal:
             self._printed = time.monotonic()
             self.console.print(Text(f"  {self._name}: {text}"))
 
+    def warn(self, text: str) -> None:
+        print(text)  # for the log
+        self.console.print(Text(f"Warning: {printable(text)}", "bold yellow"))
+
     def progress(self, done: float, total: float, unit: str, detail: str = "") -> None:
         """Show how far the current piece of work is, with its rate and the time left."""
         now, history = time.monotonic(), self._history
@@ -93,4 +97,4 @@ class Terminal:
         state = (f"{report['state']:<7}", STATE_STYLES[report["state"]])
         self.console.print(Text.assemble(state, (f"{name:<20} ", "bold"), (f"{seconds:>7}  ", "dim"), outcome))
         for warning in report["stats"].get("warnings", ()):
-            self.console.print(Text(f"Warning: {printable(warning)}", "bold yellow"))
+            self.warn(warning)

@@ -23,7 +23,7 @@ class Architecture:
     gated: bool = True
     qk_norm: bool = False
     bias: bool = False
-    tied: bool = True
+    tied: bool = False
     labels: tuple[str, ...] = ()  # a classifier's; a language model has none
 
     @property
@@ -34,6 +34,22 @@ class Architecture:
         return self.width * (self.layers * (attention + mlp) + (len(self.labels) or self.vocab_size))
 
     @property
+    def input_parameters(self) -> int:
+        """The embeddings that are not also the head."""
+        tokens = 0 if self.tied and not self.labels else self.vocab_size
+        return self.width * (tokens + (self.context if self.positions == "learned" else 0))
+
+    @property
+    def embedding_scale(self) -> float:
+        """How large a new model's embeddings are. If they serve as the head too, they must give small logits."""
+        return 0.05 if self.tied else 1.0
+
+    @property
     def training_flops_per_token(self) -> int:
         """Forward and backward, as in appendix B of the PaLM paper."""
         return 6 * self.matrix_parameters + 12 * self.layers * self.heads * self.head_width * self.context
+
+
+def rows_of_logits(outputs: int, on_gpu: bool) -> int:
+    """How many positions' logits the loss holds at a time."""
+    return max(256, (1 << 28 if on_gpu else 1 << 21) // outputs)

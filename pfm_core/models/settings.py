@@ -21,6 +21,7 @@ SIZES = {
     "3b": (26, 3072, 2048),
     "7b": (32, 4096, 4096),
 }
+_VOCABULARY_MULTIPLE = 64  # for the matrix units; no text has the added ids
 
 
 def nominal_parameters(size: str) -> int:
@@ -52,6 +53,8 @@ class Shape(Settings):
     """Fewer than `heads` for grouped-query attention."""
     context: Count | None = None
     """Tokens in a training sequence."""
+    tied: bool | None = None
+    """Whether the embedding is also the head, which is smaller but learns more slowly. By default, only in `gpt2`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -66,7 +69,8 @@ class Shape(Settings):
         heads = self.heads or next(heads for heads in range(max(width // 64, 1), 0, -1) if width % heads == 0)
         family = FAMILIES[self.family]
         architecture = family.architecture(
-            vocab_size=vocab_size,
+            vocab_size=vocab_size + -vocab_size % _VOCABULARY_MULTIPLE,
+            tied=self.tied,
             layers=self.layers or layers,
             width=width,
             heads=heads,

@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from pfm_core.devices import send
 from pfm_core.models.architecture import Architecture
 from pfm_core.models.attention import Attention, KVCache, Layout
+from pfm_core.models.head import Head
 from pfm_tokenizers import Tokenizer
-
-_INITIAL_STD = 0.02
 
 
 def _norm(architecture: Architecture) -> nn.Module:
@@ -56,29 +56,18 @@ class Transformer(nn.Module):
         self.position_embedding = nn.Embedding(architecture.context, width) if learned else None
         self.blocks = nn.ModuleList(Block(architecture) for _ in range(architecture.layers))
         self.norm = _norm(architecture)
-        self.head = nn.Linear(width, len(architecture.labels) or architecture.vocab_size, bias=False)
+        self.head = Head(width, len(architecture.labels) or architecture.vocab_size)
         self.tie()
 
     def tie(self) -> None:
         if self.architecture.tied and not self.architecture.labels:
             self.head.weight = self.embedding.weight
 
-    def initialise(self, seed: int) -> "Transformer":
-        """GPT-2's initialisation: what writes to the residual stream shrinks with the depth."""
-        generator = torch.Generator().manual_seed(seed)
-        for name, parameter in self.named_parameters():
-            if parameter.ndim == 2:
-                shrink = (2 * len(self.blocks)) ** -0.5 if name.endswith(".out.weight") else 1
-                nn.init.normal_(parameter, std=_INITIAL_STD * shrink, generator=generator)
-            elif name.endswith(".bias"):
-                nn.init.zeros_(parameter)
-        return self
-
     def as_classifier(self, labels: tuple[str, ...]) -> "Transformer":
         """Give the model a head for `labels`, unless it has that head already."""
         if labels != self.architecture.labels:
             self.architecture = replace(self.architecture, labels=labels)
-            self.head = nn.Linear(self.architecture.width, len(labels), bias=False)
+            self.head = Head(self.architecture.width, len(labels))
             nn.init.zeros_(self.head.weight)
         return self
 
@@ -87,14 +76,14 @@ class Transformer(nn.Module):
         return self.embedding.weight.device
 
     def states(self, ids: Tensor, positions: Tensor | None = None, cache: KVCache | None = None) -> Tensor:
-        """[batch, length, width] for the head. `positions` restart at 0 where a packed document begins."""
+        """[batch, length, width] for the head. `positions`, on the host, restart where a document begins."""
         if positions is None:
             past = cache.length if cache else 0
-            positions = torch.arange(past, past + ids.shape[1], device=ids.device)[None]
+            positions = torch.arange(past, past + ids.shape[1])[None]
         x = self.embedding(ids)
         if self.position_embedding:
-            x = x + self.position_embedding(positions)
-        layout = Layout.of(positions, self.architecture, x.dtype, cache)
+            x = x + self.position_embedding(send(positions, x.device))
+        layout = Layout.of(x, positions, self.architecture, cache)
         for block in self.blocks:
             x = block(x, layout)
         if cache:

@@ -10,8 +10,11 @@ from pfm_core.shards.packing import Rows
 
 class Causal(Prediction):
     def __init__(self, model: Transformer, mixture: Mixture) -> None:
-        super().__init__(model)
+        super().__init__(model, mixture.context)
         self.mixture = mixture
+
+    def order(self, places: Sequence[int]) -> Sequence[int]:
+        return self.mixture.by_lane(places)
 
     def prepare(self, places: Sequence[int]) -> Rows:
         return self.mixture.rows(places)

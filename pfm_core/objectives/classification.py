@@ -14,9 +14,9 @@ class Classification(Prediction):
     """The series is epoch after epoch of the examples, each in its own order."""
 
     def __init__(self, model: Transformer, texts: Sequence[str], labels: Sequence[str], seed: int) -> None:
-        super().__init__(model.as_classifier(tuple(sorted(set(labels)))))
-        self.inputs = model.tokenizer.encode_inputs(texts, model.architecture.context)
-        self.lengths = np.array([len(ids) for ids in self.inputs])
+        inputs = model.tokenizer.encode_inputs(texts, model.architecture.context)
+        super().__init__(model.as_classifier(tuple(sorted(set(labels)))), max(map(len, inputs)))
+        self.inputs, self.lengths = inputs, np.array([len(ids) for ids in inputs])
         numbers = {label: number for number, label in enumerate(model.architecture.labels)}
         self.targets = [[numbers[label]] for label in labels]
         self.seed = seed

@@ -14,9 +14,14 @@ Batch = TypeVar("Batch")
 class Objective(nn.Module, ABC, Generic[Batch]):
     """An endless series of examples, and the loss on any few of them."""
 
-    def __init__(self, model: Transformer) -> None:
+    def __init__(self, model: Transformer, longest: int) -> None:
+        """`longest` is the most tokens that an example has."""
         super().__init__()
-        self.model = model
+        self.model, self.longest = model, longest
+
+    def order(self, places: Sequence[int]) -> Sequence[int]:
+        """A step's places, in the order in which to cut them into the ranks' shares."""
+        return places
 
     @abstractmethod
     def prepare(self, places: Sequence[int]) -> Batch:

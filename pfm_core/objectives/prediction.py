@@ -2,9 +2,9 @@
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from pfm_core.devices import send
 from pfm_core.models.transformer import Transformer
 from pfm_core.objectives.objective import Objective
 from pfm_core.shards.packing import IGNORE, Rows
@@ -13,11 +13,12 @@ from pfm_core.shards.packing import IGNORE, Rows
 def scored_states(model: Transformer, rows: Rows) -> tuple[Tensor, Tensor]:
     """The final states [scored, width] and targets [scored], so that the head runs only where it counts."""
     scored = np.flatnonzero(rows.targets != IGNORE)
-    ids, positions, index, targets = (
-        torch.from_numpy(array.astype(np.int64)).to(model.device)
-        for array in (rows.ids, rows.positions(), scored, rows.targets.ravel()[scored])
+    ids, index, targets = (
+        send(torch.from_numpy(array.astype(np.int64)), model.device)
+        for array in (rows.ids, scored, rows.targets.ravel()[scored])
     )
-    return model.states(ids, positions).flatten(0, 1).index_select(0, index), targets
+    states = model.states(ids, torch.from_numpy(rows.positions())).flatten(0, 1)
+    return states if len(index) == len(states) else states.index_select(0, index), targets
 
 
 class Prediction(Objective[Rows]):
@@ -25,5 +26,4 @@ class Prediction(Objective[Rows]):
         return {"cross_entropy": int((batch.targets != IGNORE).sum())}
 
     def forward(self, batch: Rows) -> dict[str, Tensor]:
-        states, targets = scored_states(self.model, batch)
-        return {"cross_entropy": F.cross_entropy(self.model.head(states).float(), targets, reduction="sum")}
+        return {"cross_entropy": self.model.head(*scored_states(self.model, batch))}

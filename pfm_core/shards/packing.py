@@ -18,14 +18,6 @@ class Rows(NamedTuple):
     starts: Array  # true where a document begins
     targets: Array
 
-    def take(self, rows: Array | slice) -> "Rows":
-        return Rows(*(array[rows] for array in self))
-
-    @staticmethod
-    def join(parts: Sequence["Rows"]) -> "Rows":
-        """The rows of all parts; for none, one row of padding, which gives a rank something to run."""
-        return Rows(*map(np.concatenate, zip(*parts, strict=True))) if parts else pack([], [])
-
     def positions(self) -> Array:
         """Each token's place in its document. A document that runs over from another row begins anew."""
         column = np.arange(self.ids.shape[1])

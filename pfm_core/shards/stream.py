@@ -1,7 +1,9 @@
 """One source's shards as an endless, shuffled, randomly accessible series of sequences."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -10,60 +12,102 @@ import xxhash
 
 from pfm_core import storage
 from pfm_core.pieces import Store
-from pfm_core.shards.packing import IGNORE, Array, Rows
+from pfm_core.shards.packing import Array
 
-WINDOW = 64  # row groups that are read and shuffled together
+WINDOW_TOKENS = 1 << 24
+LANES = 64
+BOUNDARY, PADDING = -1, -2  # among the tokens: before each document, and after the end of an epoch
+_READERS = 8  # an object store answers slowly, but many at once
+
+
+@dataclass(frozen=True)
+class Window:
+    first: int  # the place of its first token in the epoch
+    order: Array  # of its sequences
+    tokens: Array  # filled in as they are needed; the rest takes no memory
+    loaded: set[int]
 
 
 class Stream:
-    """Row groups are dealt into windows once. Each epoch reorders the windows, and within a window the
-    documents and then the sequences cut from them. An epoch holds every token exactly once."""
+    """An epoch is the source's row groups end to end, in an order of its own, each with its documents shuffled.
 
-    def __init__(
-        self, store: Store, source: str, groups: pa.Table, context: int, ends: tuple[int, int], seed: int
-    ) -> None:
-        self.store, self.context = store, context
-        self.bos_id, self.eos_id = ends
+    That is cut into sequences, and served a window at a time. A window is a row of lanes, and gives a random
+    sequence from each lane in turn. So a batch comes from all over the source, and yet a rank that keeps to
+    a few lanes reads only those.
+    """
+
+    def __init__(self, store: Store, source: str, groups: pa.Table, context: int, seed: int) -> None:
+        self.store, self.groups, self.context = store, groups, context
         self.seed = [seed, xxhash.xxh32_intdigest(source.encode())]
-        self.groups = groups.take(self._random(0).permutation(len(groups)))
-        lengths = self.groups["tokens"].to_numpy() + self.groups["documents"].to_numpy()
-        self.tokens = int(lengths.sum())
-        self.sizes = -(-np.add.reduceat(lengths, np.arange(0, len(groups), WINDOW)) // context)  # in sequences
-        self.epoch_size = int(self.sizes.sum())
-        self._epoch: Callable[[int], tuple[Array, Array]] = functools.lru_cache(2)(self._order_windows)
-        self._window: Callable[[int, int], tuple[Rows, Array]] = functools.lru_cache(1)(self._pack_window)
+        self.lengths = groups["tokens"].to_numpy() + groups["documents"].to_numpy()
+        self.tokens = int(self.lengths.sum())
+        self.epoch_size = -(-self.tokens // context)  # in sequences
+        self.window_size = max(1, WINDOW_TOKENS // (LANES * context)) * LANES
+        self._epoch: Callable[[int], tuple[Array, Array]] = functools.lru_cache(2)(self._order_groups)
+        self._window: Callable[[int, int], Window] = functools.lru_cache(2)(self._open_window)
 
-    def sequence(self, index: int) -> Rows:
-        epoch, index = divmod(index, self.epoch_size)
-        windows, starts = self._epoch(epoch)
-        place = np.searchsorted(starts, index, side="right") - 1
-        rows, order = self._window(epoch, int(windows[place]))
-        return rows.take(order[[index - starts[place]]])
+    def lanes(self, indices: Array) -> Array:
+        """How far across its window each sequence lies, from 0 to 1."""
+        across = np.empty(len(indices))
+        for _, window, chosen, sequences in self._find(indices):
+            across[chosen] = sequences / len(window.order)
+        return across
+
+    def sequences(self, indices: Array) -> Array:
+        """[indices, context + 1]: each sequence's tokens, and the one that follows."""
+        rows = np.empty((len(indices), self.context + 1), np.int32)
+        for epoch, window, chosen, sequences in self._find(indices):
+            self._load(epoch, window, sequences * self.context)
+            every = np.lib.stride_tricks.sliding_window_view(window.tokens, self.context + 1)
+            rows[chosen] = every[sequences * self.context]
+        return rows
+
+    def _find(self, indices: Array) -> Iterator[tuple[int, Window, Array, Array]]:
+        """Each window that `indices` reach into, with its epoch, which of them, and their sequences in it."""
+        epochs, in_epoch = np.divmod(indices, self.epoch_size)
+        turns = in_epoch % self.window_size
+        for first in np.unique(indices - turns).tolist():
+            chosen = np.flatnonzero(indices - turns == first)
+            epoch = int(epochs[chosen[0]])
+            window = self._window(epoch, first % self.epoch_size)
+            yield epoch, window, chosen, window.order[turns[chosen]]
 
     def _random(self, *purpose: int) -> np.random.Generator:
         return np.random.default_rng([*self.seed, *purpose])
 
-    def _order_windows(self, epoch: int) -> tuple[Array, Array]:
-        windows = self._random(1, epoch).permutation(len(self.sizes))
-        return windows, np.cumsum(self.sizes[windows]) - self.sizes[windows]
+    def _order_groups(self, epoch: int) -> tuple[Array, Array]:
+        """The epoch's row groups, and where each begins among its tokens."""
+        order = self._random(1, epoch).permutation(len(self.lengths))
+        return order, np.concatenate([[0], self.lengths[order].cumsum()])
 
-    def _pack_window(self, epoch: int, window: int) -> tuple[Rows, Array]:
-        columns = []
-        for group in self.groups.slice(window * WINDOW, WINDOW).to_pylist():
-            with storage.open_file(self.store.url(group["shard"])) as file:
-                table = pq.ParquetFile(file).read_row_group(group["row_group"], ["tokens"], use_threads=False)
-            columns += table["tokens"].chunks
-        random = self._random(2, epoch, window)
-        documents = pa.concat_arrays(columns)
-        documents = documents.take(random.permutation(len(documents)))
+    def _open_window(self, epoch: int, first: int) -> Window:
+        size = min(self.window_size, self.epoch_size - first)
+        lanes = np.arange(size + -size % LANES).reshape(LANES, -1)
+        order = self._random(2, epoch, first).permuted(lanes, axis=1).T.ravel()
+        tokens = np.empty(size * self.context + 1, np.int32)
+        tokens[self.tokens - first * self.context :] = PADDING
+        return Window(first * self.context, order[order < size], tokens, set())
 
-        # A document is read from its start token on, and predicted up to its end token.
-        tokens, bounds = documents.values.to_numpy().astype(np.int32), documents.offsets.to_numpy()
-        ids, targets = np.insert(tokens, bounds[:-1], self.bos_id), np.insert(tokens, bounds[1:], self.eos_id)
-        starts = np.insert(np.zeros(len(tokens), bool), bounds[:-1], True)
+    def _load(self, epoch: int, window: Window, offsets: Array) -> None:
+        """Read the row groups under the sequences at `offsets`, unless the window has them."""
+        order, starts = self._epoch(epoch)
+        firsts, lasts = np.searchsorted(starts[:-1], window.first + offsets + [[0], [self.context]], side="right") - 1
+        spans = set(zip(firsts.tolist(), lasts.tolist(), strict=True))
+        missing = {place for first, last in spans for place in range(first, last + 1)} - window.loaded
 
-        def cut(values: Array, padding: int) -> Array:
-            return np.pad(values, (0, -len(values) % self.context), constant_values=padding).reshape(-1, self.context)
+        def load(place: int) -> None:
+            at = starts[place] - window.first
+            tokens = self._read(epoch, int(order[place]))[max(-at, 0) : len(window.tokens) - at]
+            window.tokens[max(at, 0) :][: len(tokens)] = tokens
+            window.loaded.add(place)
 
-        rows = Rows(cut(ids, self.eos_id), cut(starts, True), cut(targets, IGNORE))
-        return rows, random.permutation(len(rows.ids))
+        if missing:
+            with ThreadPoolExecutor(_READERS) as pool:
+                list(pool.map(load, missing))
+
+    def _read(self, epoch: int, group: int) -> Array:
+        shard, number = (self.groups[column][group].as_py() for column in ("shard", "row_group"))
+        with storage.open_file(self.store.url(shard)) as file:
+            documents = pq.ParquetFile(file).read_row_group(number, ["tokens"], use_threads=False)["tokens"]
+        documents = documents.take(self._random(3, epoch, group).permutation(len(documents))).combine_chunks()
+        return np.insert(documents.values.to_numpy().astype(np.int32), documents.offsets.to_numpy()[:-1], BOUNDARY)

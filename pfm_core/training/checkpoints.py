@@ -1,47 +1,47 @@
 """Checkpoints as safetensors. Each rank writes its slices, and any number of ranks can read them back."""
 
-import re
+import json
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch.distributed as dist
 
 from pfm_core import storage
 from pfm_core.errors import Failure
-from pfm_core.training.zero import MOMENTS, Engine
+from pfm_core.tensors import TensorFile, tensor_digest, write_tensors
+from pfm_core.training import history, ranks
+from pfm_core.training.zero import Engine
 
 FORMAT = 1
-KEPT = 2
+KEPT = 3
 
 
 class Checkpoints:
-    """`step-N-of-W` in `folder` is a checkpoint once it holds a file from each of its W ranks."""
-
-    def __init__(self, folder: str, engine: Engine) -> None:
-        self.folder, self.engine = folder, engine
+    def __init__(self, folder: str, engine: Engine, stable_until: int, parent: str | None) -> None:
+        """The last checkpoint up to `stable_until` is never pruned. `parent` is another run's, to start from."""
+        self.folder, self.engine, self.stable_until, self.parent = folder, engine, stable_until, parent
+        self.damaged: list[str] = []  # what was wrong with each one that we passed over
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
-    def save(self, step: int, seconds: float) -> None:
+    def save(self, step: int, progress: dict[str, Any]) -> None:
         """Copy this rank's state, and write it while training goes on."""
         self.wait()
-        rank, ranks = dist.get_rank(), dist.get_world_size()
-        tensors = {
-            f"{moment or 'weight'}:{part.name}:{part.start}": part.values.to("cpu", copy=True)
-            for moment in (None, *MOMENTS)
-            for index, part in enumerate(self.engine.slices(moment))
-            if self.engine.zero or index % ranks == rank  # under stage 0 every rank has everything
-        }
+        rank, world, optimiser = dist.get_rank(), dist.get_world_size(), self.engine.optimiser
+        ours = list(optimiser.state.items())
+        if not optimiser.partitioned:
+            ours = ours[rank::world]
+        tensors = {f"{key}:{part.start}": part.values.to("cpu", copy=True) for key, part in ours if len(part.values)}
+        scalars = {name: value.item() for name, value in optimiser.scalars.items()}
 
         def write() -> None:
-            content = safetensors.torch.save(tensors, {"format": str(FORMAT), "seconds": str(seconds)})
-            storage.write(f"{self.folder}/step-{step:09}-of-{ranks}/rank-{rank:04}.safetensors", content)
-            if rank == 0 and len(complete := self._complete()) >= KEPT:
-                for name in storage.names(self.folder):
-                    if name < complete[-KEPT]:
-                        storage.remove(f"{self.folder}/{name}")
+            slices = {key: [len(values), tensor_digest(values)] for key, values in tensors.items()}
+            contents = json.dumps({"progress": progress, "scalars": scalars, "slices": slices})
+            metadata = {"format": str(FORMAT), "contents": contents, "digest": storage.digest(contents)}
+            url = history.checkpoint_file(self.folder, step, rank, world)
+            write_tensors(url, {key: values.shape for key, values in tensors.items()}, tensors.values(), metadata)
+            if rank == 0:
+                history.prune(self.folder, KEPT, self.stable_until)
 
         self._writing = self._writer.submit(write)
 
@@ -49,40 +49,60 @@ class Checkpoints:
         if self._writing:
             self._writing.result()
 
-    def restore(self, batches: list[Any]) -> tuple[int, float]:
-        """Load the latest checkpoint, if any. Returns its step, and the seconds of training up to it."""
-        latest = [self._complete()[-1:]]
-        dist.broadcast_object_list(latest)  # so that all ranks agree, whatever each sees of the folder
-        if not latest[0]:
-            return 0, 0.0
-        url, step = f"{self.folder}/{latest[0][0]}", int(latest[0][0].split("-")[1])
-        with storage.on_disk(url, lambda name: True) as folder:
+    def _complete(self) -> dict[int, str]:
+        self.wait()
+        dist.barrier()
+        inherited = {history.step_of(self.parent): self.parent} if self.parent else {}
+        return dict(sorted((inherited | ranks.from_first(lambda: history.checkpoints(self.folder))).items()))
+
+    def earliest(self) -> int:
+        """How far back a rollback may go, which is never so far that it gives the run up."""
+        return [0, *self._complete()][-KEPT:][0]
+
+    def restore(self, before: float) -> tuple[int, dict[str, Any], str]:
+        """Load the latest sound checkpoint, or else the initial weights. Returns its step, progress and run."""
+        step, progress, folder = 0, {}, self.folder
+        for url in reversed([url for saved, url in self._complete().items() if saved < before]):
             try:
-                files = [safetensors.safe_open(file, "pt") for file in sorted(Path(folder).glob("rank-*"))]
-            except safetensors.SafetensorError as error:
-                raise Failure(f"{url} is damaged ({error}). Delete it to resume from the one before.") from None
-            if int(files[0].metadata()["format"]) > FORMAT:
-                raise Failure(f"{url} was written by a newer pfm. Upgrade pfm to resume from it.")
-            self.engine.restore(lambda moment: self._fill(files, moment), step, batches)
-            return step, float(files[0].metadata()["seconds"])
+                found, fault = self._load(url), None
+            except (ValueError, KeyError, TypeError) as error:
+                fault = f"{url} is damaged: {error}"
+            if not (faults := list(filter(None, ranks.from_each(fault)))):
+                step, progress, folder = history.step_of(url), found, url.rsplit("/", 2)[0]
+                self.engine.spread()
+                break
+            self.damaged.append(faults[0])
+        else:
+            self.engine.initialise()
+        # What is left of later ones must not be mixed with the files that we are going to write.
+        ranks.from_first(lambda: history.remove_after(self.folder, step))
+        return step, progress, folder
 
-    def _fill(self, files: list[Any], moment: str | None) -> None:
-        """Copy whatever the stored slices have in common with ours."""
-        ours = {part.name: part for part in self.engine.slices(moment)}
-        for file in files:
-            for key in file.keys():  # noqa: SIM118 (not a dict)
-                kind, name, offset = key.split(":")
-                if kind == (moment or "weight") and (part := ours.get(name)):
-                    stored, first = file.get_slice(key), int(offset)
-                    start = max(first, part.start)
-                    stop = min(first + stored.get_shape()[0], part.start + len(part.values))
+    def _load(self, url: str) -> dict[str, Any]:
+        """Copy whatever the stored slices have in common with ours, checking each one that is read."""
+        optimiser = self.engine.optimiser
+        missing = sum(len(part.values) for part in optimiser.state.values())
+        for name in storage.names(url):
+            with storage.open_file(f"{url}/{name}") as stream:
+                file = TensorFile(stream)
+                if storage.digest(file.metadata["contents"]) != file.metadata["digest"]:
+                    raise ValueError(f"the header of {name} fails its checksum")
+                if int(file.metadata["format"]) > FORMAT:
+                    raise Failure(f"{url} was written by a newer pfm. Upgrade pfm to resume from it.")
+                contents = json.loads(file.metadata["contents"])
+                for stored, (length, digest) in contents["slices"].items():
+                    key, _, offset = stored.rpartition(":")
+                    if not (part := optimiser.state.get(key)):
+                        continue
+                    first = int(offset)
+                    start, stop = max(first, part.start), min(first + length, part.start + len(part.values))
                     if start < stop:
-                        part.values[start - part.start : stop - part.start] = stored[start - first : stop - first]
-
-    def _complete(self) -> list[str]:
-        return [
-            name
-            for name in storage.names(self.folder)
-            if (match := re.fullmatch(r"step-\d+-of-(\d+)", name))
-            and len(storage.names(f"{self.folder}/{name}")) == int(match[1])
-        ]
+                        if tensor_digest(values := file.read(stored)) != digest:
+                            raise ValueError(f"{key} in {name} fails its checksum")
+                        part.values[start - part.start : stop - part.start] = values[start - first : stop - first]
+                        missing -= stop - start
+        if missing:
+            raise ValueError("it lacks some of the weights or their state")
+        for name, value in contents["scalars"].items():
+            optimiser.scalars[name].fill_(value)
+        return dict(contents["progress"])

@@ -2,19 +2,22 @@
 
 from typing import Any
 
-from pfm_core.models.folder import load_model
+from pfm_core.models.folder import open_model
 from pfm_core.tasks import TASKS
 from pfm_core.tasks.examples import read_examples
-from pfm_core.training.loop import OnStep, train
+from pfm_core.training.loop import Trainer
+from pfm_core.training.pulse import Pulse
 from pfm_core.training.schedule import Schedule
 from pfm_core.training.settings import Finetune
 
 
 def finetune(
-    *, start: str, settings: Finetune, seed: int, schedule: Schedule, folder: str, on_step: OnStep
+    *, start: str, placement: Finetune, seed: int, schedule: Schedule, folder: str, pulse: Pulse
 ) -> tuple[dict[str, str], dict[str, Any]]:
-    examples = read_examples(settings.train, settings)
-    objective = TASKS[settings.task].objective
-    assert objective, "the settings admit only tasks that have one"
-    files, stats = train(objective(load_model(start), examples, seed), schedule, settings, folder, on_step)
+    examples = read_examples(placement.train, placement)
+    make_objective = TASKS[placement.task].objective
+    assert make_objective, "the settings admit only tasks that have one"
+    with open_model(start) as blueprint:
+        objective = make_objective(blueprint.model, examples, seed)
+        files, stats = Trainer(objective, blueprint.weights, schedule, placement, folder, pulse).train()
     return files, {"examples": len(examples), **stats}

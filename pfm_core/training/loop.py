@@ -1,130 +1,152 @@
 """The training loop."""
 
 import math
-import os
 import statistics
 import time
-from collections import Counter, deque
-from collections.abc import Callable
+from collections import deque
+from dataclasses import asdict
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
 
+from pfm_core.devices import Fetch
 from pfm_core.errors import Failure
-from pfm_core.models.architecture import Architecture
-from pfm_core.models.folder import save_model
+from pfm_core.models.blueprint import Weights
+from pfm_core.models.folder import save_model, stored_tensors
 from pfm_core.objectives.objective import Objective
+from pfm_core.training.acceleration import accelerate, arrange_here
 from pfm_core.training.checkpoints import Checkpoints
 from pfm_core.training.metrics import MetricsLog
+from pfm_core.training.pulse import Pulse, Stopped
+from pfm_core.training.ranks import local_device
 from pfm_core.training.schedule import Schedule
 from pfm_core.training.settings import Placement
+from pfm_core.training.spikes import Rollbacks, SpikeWatch
+from pfm_core.training.steps import prefetched, take_step
 from pfm_core.training.zero import Engine
 
-OnStep = Callable[[dict[str, Any]], None]  # given each step's metrics, on rank 0
 
+class Trainer:
+    """Trains on from the latest checkpoint in `folder`, and writes the model there. Every rank has one."""
 
-def train(
-    objective: Objective[Any], schedule: Schedule, placement: Placement, folder: str, on_step: OnStep
-) -> tuple[dict[str, str], dict[str, Any]]:
-    """Train on from the latest checkpoint in `folder`, and write the model there. Every rank calls this.
+    def __init__(
+        self,
+        objective: Objective[Any],
+        weights: Weights,
+        schedule: Schedule,
+        placement: Placement,
+        folder: str,
+        pulse: Pulse,
+        parent: str | None = None,
+    ) -> None:
+        """`weights` are the model's initial ones. `parent` is a checkpoint of a run that began as this one does."""
+        self.objective, self.schedule, self.placement = objective, schedule, placement
+        self.folder, self.pulse = folder, pulse
+        self.arrangement = accelerate(objective.model, arrange_here(objective, schedule, placement))
+        pulse.micro_batch = self.arrangement.micro_batch
+        initial: Weights = lambda name: weights(name.removeprefix("model."))  # noqa: E731
+        self.engine = Engine(objective, initial, schedule, self.arrangement, local_device())
+        self.checkpoints = Checkpoints(folder, self.engine, schedule.stable_until, parent)
 
-    Returns, on rank 0, the digests of the model's files and the run's figures.
-    """
-    rank, ranks, device = dist.get_rank(), dist.get_world_size(), local_device()
-    example_tokens = objective.tokens_before(schedule.batch_size) / schedule.batch_size
-    micro_batch = placement.micro_batch or _micro_batch(objective.model.architecture, example_tokens, device)
-    micro_batches = math.ceil(schedule.batch_size / (ranks * micro_batch))
-    zero = int(ranks > 1) if placement.zero is None else placement.zero
-    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    bf16 = placement.precision == "bf16" if placement.precision else has_bf16
-    engine = Engine(objective.to(device), schedule, zero, bf16, micro_batches)
+    def train(self) -> tuple[dict[str, str], dict[str, Any]]:
+        """Returns the digests of the model's files, on rank 0, and the run's figures."""
+        resumed, progress = done, _ = self._restore()
+        self.rollbacks = Rollbacks(self.folder, self.schedule, progress.get("rollbacks", []))
+        self.started = time.monotonic() - progress.get("seconds", 0)
+        while spike := self._advance(done):
+            spike["first"] = max(spike["first"], self.checkpoints.earliest() + 1)
+            self.rollbacks.add(spike)
+            done, _ = self._restore(before=spike["first"])
+        seconds = time.monotonic() - self.started
+        if not self.watch.losses:
+            raise Failure("No step had a finite loss and gradient.")
+        with self.pulse.slow_work():
+            return self._export(), self._stats(resumed, seconds)
 
-    def batches_at(step: int) -> list[Any]:
-        """Our part of a step's examples. ZeRO needs as many micro-batches on every rank, empty or not."""
-        ours = range((step - 1) * schedule.batch_size, step * schedule.batch_size)[rank::ranks]
-        size = math.ceil(len(ours) / micro_batches)
-        return [objective.prepare(ours[index * size : (index + 1) * size]) for index in range(micro_batches)]
+    def _advance(self, done: int) -> dict[str, Any] | None:
+        """Train to the last step, or until there is a spike to report."""
+        schedule, every = self.schedule, self.placement.checkpoint_every
+        unread: deque[tuple[int, float, Fetch]] = deque()
+        saved_at, saving, stopping = time.monotonic(), False, False
+        steps = self.rollbacks.steps_after(done)
+        for step, batches in prefetched(self.objective, steps, schedule.batch_size, self.arrangement.micro_batches):
+            overdue = isinstance(every, timedelta) and time.monotonic() - saved_at >= every.total_seconds()
+            figures = take_step(self.engine, self.objective, batches, step, overdue, self.pulse)
+            unread.append((step, time.monotonic() - self.started, figures))
+            saving |= step == schedule.stable_until or (isinstance(every, int) and step % every == 0)
 
-    checkpoints = Checkpoints(f"{folder}/checkpoints", engine)
-    resumed, seconds = checkpoints.restore([objective.prepare([])] * micro_batches)
-    log = MetricsLog(f"{folder}/metrics.jsonl", resumed) if rank == 0 else None
-    recent: deque[float] = deque(maxlen=max(1, min(schedule.steps // 20, 100)))
-    saved_at = time.monotonic()
-    started = saved_at - seconds
+            # Reading a step's figures waits for it, so we read one step behind, unless we are about to save.
+            while len(unread) > (0 if saving else 1):
+                wanted, stop = self._read(*unread.popleft())
+                saving, stopping = saving or wanted or stop, stopping or stop
+                if spike := self.watch.spike():
+                    return spike
+            if saving and not self.watch.bad and step < schedule.steps:
+                self._save(step, stopping)
+                saved_at, saving = time.monotonic(), False
+        while unread:
+            self._read(*unread.popleft())
+        return self.watch.spike()
 
-    for step in range(resumed + 1, schedule.steps + 1):
-        rate = schedule.rate_at(step)
-        share = _update(engine, objective, batches_at(step), rate)
-        overdue = _is_due(placement.checkpoint_every, step, time.monotonic() - saved_at)
-        loss, due = sum_over_ranks([share.item(), overdue])
-        if not math.isfinite(loss):
-            raise Failure(f"The loss is {loss} at step {step}. Lower the learning_rate, now {schedule.learning_rate}.")
-        recent.append(loss)
-        seconds = time.monotonic() - started
-        if log:
-            tokens = objective.tokens_before(step * schedule.batch_size)
-            record = {"step": step, "tokens": tokens, "loss": loss, "learning_rate": rate, "seconds": seconds}
-            if step % placement.log_every == 0 or step == schedule.steps:
-                log.add(record)
-            if due or step == schedule.steps:
-                log.flush()
-            on_step(record)
-        if due and step < schedule.steps:
-            checkpoints.save(step, seconds)
-            saved_at = time.monotonic()
+    def _read(self, step: int, seconds: float, figures: Fetch) -> tuple[bool, bool]:
+        """Log a step. Returns whether any rank wanted a checkpoint at it, and whether any wanted to stop."""
+        loss, wanted, stop, norm, taken = figures.result()
+        self.watch.see(step, loss, bool(taken))
+        tokens = self.objective.tokens_before(step * self.schedule.batch_size)
+        record = {"step": step, "tokens": tokens, "loss": loss, "learning_rate": self.schedule.rate_at(step)}
+        record |= {"gradient_norm": norm, "seconds": seconds} | ({} if taken else {"skipped": True})
+        if self.log and (step % self.placement.log_every == 0 or step == self.schedule.steps or not taken):
+            self.log.add(record)
+        self.pulse.latest, self.pulse.steady = record, True
+        return bool(wanted), bool(stop)
 
-    checkpoints.wait()
-    weights = {name.removeprefix("model."): weight for name, weight in engine.weights().items()}
-    files = save_model(objective.model, weights, folder) if rank == 0 else {}
-    dist.barrier()
-    return files, {
-        "parameters": sum(weight.numel() for weight in weights.values()),
-        "steps": schedule.steps,
-        "tokens": objective.tokens_before(schedule.steps * schedule.batch_size),
-        "loss": statistics.fmean(recent),
-        "train_seconds": seconds,
-        "resumed_from_step": resumed,
-        "workers": ranks,
-        "zero": engine.zero,
-        "device": device.type,
-        "precision": "bf16" if bf16 else "fp32",
-    }
+    def _save(self, step: int, stopping: bool) -> None:
+        progress = {"losses": list(self.watch.losses), "rollbacks": self.rollbacks.spikes}
+        with self.pulse.slow_work():
+            if self.log:
+                self.log.flush()
+            self.checkpoints.save(step, progress | {"seconds": time.monotonic() - self.started})
+            if stopping:
+                self.checkpoints.wait()
+                dist.barrier()
+                raise Stopped
 
+    def _restore(self, before: float = math.inf) -> tuple[int, dict[str, Any]]:
+        with self.pulse.slow_work():
+            step, progress, folder = self.checkpoints.restore(before)
+            self.watch = SpikeWatch(self.schedule, progress.get("losses", ()))
+            self.log = MetricsLog(self.folder, step, folder) if dist.get_rank() == 0 else None
+        return step, progress
 
-def _update(engine: Engine, objective: Objective[Any], batches: list[Any], rate: float) -> Tensor:
-    """One optimiser step, with each term of the loss divided by its count over all ranks."""
-    ours: Counter[str] = Counter()
-    for batch in batches:
-        ours.update(objective.counts(batch))
-    counts = dict(zip(ours, sum_over_ranks(list(ours.values())), strict=True))
-    return engine.step(
-        batches, lambda sums: torch.stack([sums[term] / max(counts[term], 1) for term in sums]).sum(), rate
-    )
+    def _export(self) -> dict[str, str]:
+        """Rank 0 writes the weights one after the other, as all ranks send them."""
+        self.checkpoints.wait()
+        model, files = self.objective.model, {}
+        gather: Weights = lambda name: self.engine.gather(f"model.{name}")  # noqa: E731
+        if self.log:
+            self.log.flush()
+            files = save_model(model, self.folder, gather)
+        else:
+            for stored in stored_tensors(model.architecture):
+                stored.join(gather)
+        dist.barrier()
+        return files
 
-
-def local_device() -> torch.device:
-    if dist.get_backend() == "nccl":
-        return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-    return torch.device("cpu")
-
-
-def sum_over_ranks(values: list[float]) -> list[float]:
-    totals = torch.tensor(values, dtype=torch.float64, device=local_device())
-    dist.all_reduce(totals)
-    return totals.tolist()
-
-
-def _is_due(every: int | timedelta, step: int, seconds_since: float) -> bool:
-    return step % every == 0 if isinstance(every, int) else seconds_since >= every.total_seconds()
-
-
-def _micro_batch(architecture: Architecture, example_tokens: float, device: torch.device) -> int:
-    """On a CPU, about what stays in its caches. On a GPU, activations that fill a third of its memory."""
-    tokens = 2048.0
-    if device.type == "cuda":
-        token_bytes = 60 * architecture.layers * architecture.width + 16 * architecture.vocab_size
-        tokens = torch.cuda.get_device_properties(device).total_memory / 3 / token_bytes
-    return max(1, int(tokens / example_tokens))
+    def _stats(self, resumed: int, seconds: float) -> dict[str, Any]:
+        schedule, spikes = self.schedule, self.rollbacks.spikes
+        warnings = [f"Passed over a checkpoint. {fault}." for fault in self.checkpoints.damaged]
+        warnings += ["Rolled back and left out steps {first} to {last}, as {reason}.".format(**each) for each in spikes]
+        return {
+            "parameters": sum(shape.numel() for shape in self.engine.shapes.values()),
+            "steps": schedule.steps,
+            "tokens": self.objective.tokens_before(schedule.steps * schedule.batch_size),
+            "loss": statistics.fmean(list(self.watch.losses)[-max(1, schedule.steps // 20) :]),
+            "train_seconds": seconds,
+            "resumed_from_step": resumed,
+            "skipped_steps": schedule.steps - int(self.engine.optimiser.scalars["updates"]),
+            "rollbacks": spikes,
+            "warnings": warnings,
+            "device": self.engine.device.type,
+            **asdict(self.arrangement),
+        }

@@ -1,6 +1,7 @@
 """`metrics.jsonl`: a line for each logged step of the whole run, across resumes."""
 
 import json
+import math
 from contextlib import suppress
 from typing import Any
 
@@ -8,17 +9,19 @@ from pfm_core import storage
 
 
 class MetricsLog:
-    def __init__(self, url: str, resumed_from_step: int) -> None:
-        self.url = url
+    def __init__(self, folder: str, resumed_from_step: int, resumed_from_folder: str) -> None:
+        self.url = f"{folder}/metrics.jsonl"
         self.lines: list[bytes] = []
         with suppress(FileNotFoundError):
             # What came after the checkpoint is trained again, and the last line may be torn.
-            whole = [line for line in storage.read(url).splitlines(keepends=True) if line.endswith(b"\n")]
+            earlier = storage.read(f"{resumed_from_folder}/metrics.jsonl").splitlines(keepends=True)
+            whole = [line for line in earlier if line.endswith(b"\n")]
             self.lines = [line for line in whole if json.loads(line)["step"] <= resumed_from_step]
-        storage.write(url, b"".join(self.lines))
+        storage.write(self.url, b"".join(self.lines))
 
     def add(self, record: dict[str, Any]) -> None:
-        self.lines.append(json.dumps(record).encode() + b"\n")
+        finite = {name: value if math.isfinite(value) else None for name, value in record.items()}  # JSON has no NaN
+        self.lines.append(json.dumps(finite).encode() + b"\n")
         if storage.is_local(self.url):
             with open(self.url, "ab") as file:
                 file.write(self.lines[-1])

@@ -4,7 +4,7 @@ import re
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, TypeAdapter, model_validator
 
 from pfm_core.models.settings import Shape
 from pfm_core.settings import Count, Location, ModelName, Settings
@@ -12,39 +12,90 @@ from pfm_core.tasks import TASKS
 from pfm_core.tasks.settings import TaskFile
 
 
-def _steps_or_time(given: Any) -> int | timedelta:
+def _time(given: Any, otherwise: str = "not") -> timedelta:
     if isinstance(given, timedelta):
         return given
-    match = re.fullmatch(r"(\d+)|(\d+\.?\d*) *(s|m|min|h)", str(given).strip())
-    if not match or not float(match[1] or match[2]):
-        raise ValueError(f"'{given}' is neither a number of steps nor a time such as 30s, 10m or 2h")
-    if match[1]:
-        return int(match[1])
-    return timedelta(seconds=float(match[2]) * {"s": 1, "m": 60, "h": 3600}[match[3][0]])
+    match = re.fullmatch(r"(\d{1,9}\.?\d*) *(s|m|min|h)", str(given).strip())
+    if not match or not float(match[1]):
+        raise ValueError(f"'{given}' is {otherwise} a time such as 30s, 10m or 2h")
+    return timedelta(seconds=float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2][0]])
+
+
+def _steps_or_time(given: Any) -> int | timedelta:
+    steps = str(given).strip().isdecimal() and int(given)
+    return steps or _time(given, "neither a number of steps nor")
+
+
+def _share_or_tokens(given: Any) -> float | int:
+    percent = re.fullmatch(r"(\d+\.?\d*) *%", str(given).strip())
+    share = float(percent[1]) / 100 if percent else given
+    if isinstance(share, int | float) and 0 <= share < 1:
+        return float(share)
+    try:
+        return TypeAdapter(Count).validate_python(given)
+    except ValueError:
+        raise ValueError(f"'{given}' is neither a share below 100%, such as 80%, nor a count such as 2B") from None
+
+
+class Workers(Settings):
+    min: PositiveInt = 1
+    max: PositiveInt
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min ({self.min}) is more than max ({self.max})")
+        return self
+
+
+def _range(given: Any) -> Any:
+    if given is None or isinstance(given, dict | Workers):
+        return given
+    if not str(given).isdecimal() or not int(given):
+        raise ValueError(f"'{given}' is neither a number greater than 0 nor a range such as {{min: 2, max: 8}}")
+    return {"min": given, "max": given}
 
 
 class Placement(Settings):
-    """How training runs, which doesn't change what it computes, and so is in no cache key."""
+    """How training runs, which changes only the rounding of what it computes, and so is in no cache key."""
 
-    workers: PositiveInt | None = None
-    """Training processes: by default, pretraining gets one per GPU and finetuning gets one."""
+    workers: Annotated[Workers | None, BeforeValidator(_range)] = None
+    """Training processes, or `{min: 2, max: 8}` to follow the cluster's size. By default, pretraining gets one
+    per GPU and finetuning gets one."""
     zero: Literal[0, 1, 2, 3] | None = None
-    """The ZeRO stage: by default 0 for one worker and 1 for more. bf16 needs at least 1, and gets it."""
+    """The ZeRO stage; by default the lowest that fits. bf16 and `offload` need at least 1, and get it."""
+    offload: bool | None = None
+    """Keeps the optimiser's state, and under ZeRO 3 the weights, in the host's memory; by default, if need be."""
+    activation_checkpointing: bool | None = None
+    """Computes each block again in the backward pass, to save memory; by default, if need be."""
     micro_batch: PositiveInt | None = None
-    """Sequences or examples that a worker runs at once."""
-    precision: Literal["fp32", "bf16"] | None = None
-    """By default bf16 on GPUs that have it, and otherwise fp32."""
+    """The most sequences or examples that a worker runs at once; by default, what is fastest and fits."""
+    precision: Literal["fp32", "bf16", "fp8"] | None = None
+    """By default bf16 where the hardware has units for it, though on a CPU only from a width of 128."""
+    compile: bool | None = None
+    """Whether to use `torch.compile`; by default, in a pretraining that should take over two minutes."""
     checkpoint_every: Annotated[int | timedelta, BeforeValidator(_steps_or_time)] = timedelta(minutes=5)
     """Steps, or a time such as `10m`."""
+    stall_after: Annotated[timedelta, BeforeValidator(_time)] = timedelta(minutes=1)
+    """Without progress for this long, and for ten times the longest pause so far, the workers are restarted."""
     log_every: PositiveInt = 1
     """Steps between lines of `metrics.jsonl`."""
 
 
 class Training(Placement):
+    optimizer: Literal["muon", "adamw"] | None = None
+    """For the blocks' matrices; all else gets AdamW. By default `muon` for a new model, and otherwise `adamw`."""
     learning_rate: Annotated[float, Field(gt=0)] | None = None
-    """AdamW's peak rate; by default it follows from the model's width."""
-    weight_decay: float = Field(0.1, ge=0)
-    """On matrices only."""
+    """The peak rate of the blocks' matrices. The other parameters' rates keep their proportion to it."""
+    weight_decay: Annotated[float, Field(ge=0)] | None = None
+    """On the blocks' matrices: by default 0.1, and under Muon less for a width above 128."""
+
+
+class Phase(Settings):
+    after: Annotated[int | float, BeforeValidator(_share_or_tokens)]
+    """Where the phase begins: a share of the run such as `80%`, or a count of tokens."""
+    weights: dict[Annotated[str, Field(coerce_numbers_to_str=True)], Annotated[float, Field(ge=0)]]
+    """By source, in place of its own `weight`. With 0, a source rests."""
 
 
 class Pretrain(Training):
@@ -55,7 +106,11 @@ class Pretrain(Training):
     tokens: Count | None = None
     """Input tokens to train on: by default 20 per parameter, but at most four passes over any source."""
     batch_tokens: Count | None = None
-    """Tokens in a step, rounded down to whole sequences; by default it grows with `tokens`."""
+    """Tokens in a step, rounded down to whole sequences; by default it grows with `tokens`, up to 20 per parameter."""
+    schedule: Literal["wsd", "cosine"] = "wsd"
+    """`wsd` holds the rate, and lets it fall in a line over the last 40% of the steps."""
+    phases: list[Phase] = []
+    """Changes of the mixture, in order."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -1,102 +1,159 @@
-"""Everything that touches DeepSpeed, including its private parts, which tests/core/test_training.py pins."""
+"""Everything that touches DeepSpeed, including its private parts, which tests/core/test_training.py pins.
 
-import functools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+DeepSpeed partitions, gathers and reduces. It sees one group of parameters, so once per step it hands over
+all of this rank's gradients together, and our optimiser takes it from there.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed import utils as fragments
 from torch import Tensor, nn
 
+from pfm_core.models.blueprint import Weights
+from pfm_core.training.arrangement import BUCKET, Arrangement
+from pfm_core.training.optimiser import Optimiser, Slice, roles_of
 from pfm_core.training.schedule import Schedule
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 # On CPUs, DeepSpeed would otherwise spend a minute compiling this, and need a C++ compiler.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
-@dataclass(frozen=True)
-class Slice:
-    """The stretch of a flattened parameter, or of one of its moments, that this rank owns."""
+class _Relay(torch.optim.Optimizer):
+    def __init__(self, module: nn.Module, update: Callable[[], None]) -> None:
+        super().__init__(module.parameters(), {"lr": 0.0})
+        self.update = update
 
-    name: str
-    start: int
-    values: Tensor  # a view: writing to it changes the engine
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        self.update()
+
+
+def _config(arrangement: Arrangement, parameters: int, device: torch.device) -> dict[str, Any]:
+    bucket = min(parameters + parameters % 2, BUCKET)
+    zero: dict[str, Any] = {"stage": arrangement.zero, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": arrangement.micro_batches,
+        "gradient_clipping": 0,
+        "bf16": {"enabled": arrangement.precision != "fp32"},
+        "zero_optimization": zero,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "steps_per_print": 1 << 62,
+        "timers": {"throughput": {"enabled": False}},  # which would make the host wait for the GPU
+    }
+    if sums_in_fp32 := arrangement.micro_batches > 1 and arrangement.precision != "fp32":
+        config["data_types"] = {"grad_accum_dtype": "fp32"}
+    if arrangement.zero == 3:
+        # By default it keeps up to a billion parameters gathered, and all small ones for good.
+        zero |= {"sub_group_size": 1 << 62, "stage3_max_reuse_distance": 0}
+        zero |= {"stage3_prefetch_bucket_size": min(parameters // 16, BUCKET)}
+        zero |= {"stage3_param_persistence_threshold": min(parameters // 1000, 100_000)}
+    elif not arrangement.offload and arrangement.zero > sums_in_fp32:  # wherever it lets us
+        zero["compute_grad_norm"] = False  # we take the norm ourselves, and its check of it makes the host wait
+    if arrangement.offload:
+        for what in ("offload_optimizer", "offload_param")[: 1 + (arrangement.zero == 3)]:
+            zero[what] = {"device": "cpu", "pin_memory": device.type == "cuda"}
+    return config
 
 
 class Engine:
-    """A module and its AdamW optimiser, under a ZeRO stage."""
+    """A module and its optimiser under a ZeRO stage. It has no weights until `initialise`, or a checkpoint."""
 
-    def __init__(self, module: nn.Module, schedule: Schedule, zero: int, bf16: bool, micro_batches: int) -> None:
-        self.parameters = dict(module.named_parameters())
-        self.shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
-        self.zero = max(zero, bf16)  # stage 0 keeps no fp32 weights where we can reach them
-        self.micro_batches = micro_batches
-        groups: list[dict[str, Any]] = [
-            {"params": [each for each in module.parameters() if each.ndim > 1]},
-            {"params": [each for each in module.parameters() if each.ndim == 1], "weight_decay": 0.0},
-        ]
-        self.adam = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=schedule.weight_decay, fused=True)
-        # The default buckets take 2 GB each, however small the model.
-        bucket = min(sum(shape.numel() for shape in self.shapes.values()), 50_000_000)
-        config = {
-            "train_micro_batch_size_per_gpu": 1,
-            "gradient_accumulation_steps": micro_batches,
-            "gradient_clipping": schedule.clip,
-            "bf16": {"enabled": bf16},
-            "zero_optimization": {"stage": self.zero, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket},
-            "steps_per_print": 1 << 62,
-        }
-        self._engine = deepspeed.initialize(model=module.train(), optimizer=self.adam, config=config)[0]
+    def __init__(
+        self, module: nn.Module, weights: Weights, schedule: Schedule, arrangement: Arrangement, device: torch.device
+    ) -> None:
+        """`weights` gives the parameters that are on the meta device. The others start as they are."""
+        self.arrangement, self.device = arrangement, device
+        self.parameters: dict[str, Any] = dict(module.named_parameters())
+        self.shapes = {name: each.shape for name, each in self.parameters.items()}
+        given = {name: each.detach() for name, each in self.parameters.items() if not each.is_meta}
+        self._initial: Weights = lambda name: given[name] if name in given else weights(name)
+        roles = roles_of(module)
+        like = torch.empty(0, dtype=torch.float32 if arrangement.precision == "fp32" else torch.bfloat16, device=device)
 
-    def step(self, batches: list[Any], loss_of: Callable[[dict[str, Tensor]], Tensor], rate: float) -> Tensor:
-        """One update along the gradient of `loss_of`, summed over all ranks' batches. Returns our share."""
-        for group in self.adam.param_groups:
-            group["lr"] = rate
+        config = _config(arrangement, sum(shape.numel() for shape in self.shapes.values()), device)
+        partitioner = deepspeed.zero.Init(nn.Module(), config_dict_or_path=config) if arrangement.zero == 3 else None
+        for each in self.parameters.values():
+            torch.utils.swap_tensors(each, nn.Parameter(like.new_zeros(each.shape)))
+            if partitioner:
+                partitioner._convert_to_zero_parameters([each])
+        self._relay = _Relay(module, self._update)
+        self._engine = deepspeed.initialize(model=module.train(), optimizer=self._relay, config=config)[0]
+        self._slices = {name: self._slice(name) for name in self.parameters}
+        self.optimiser = Optimiser(self._slices, self.shapes, roles, schedule, arrangement.zero > 0, like)
+
+    def _slice(self, name: str) -> Slice:
+        """What this rank holds of a parameter's fp32 weights. Under stage 0, all of it."""
+        parameter, zero = self.parameters[name], self.arrangement.zero
+        if zero == 0:
+            return Slice(0, parameter.detach().view(-1))
+        if zero == 3:
+            values = self._engine.optimizer._get_fp32_opt_state_partition(parameter, False)[0]
+            start = dist.get_rank() * len(values)  # partitions are padded to one length
+            return Slice(start, values.detach()[: max(0, self.shapes[name].numel() - start)])
+        if mapping := parameter._hp_mapping:
+            return Slice(mapping.lp_fragment_address.start, mapping.hp_fragment.detach())
+        return Slice(0, self._relay.param_groups[0]["params"][0].detach()[:0])
+
+    def initialise(self) -> None:
+        """Go back to before the first step."""
+        for tensor in (*self.optimiser.scalars.values(), *(part.values for part in self.optimiser.state.values())):
+            tensor.zero_()
+        for name, part in self._slices.items():
+            if len(part.values):
+                part.values.copy_(self._initial(name).flatten()[part.start :][: len(part.values)])
+        self.spread()
+
+    def spread(self) -> None:
+        """Make the model compute with what has been written to the slices of its weights."""
+        if self.arrangement.zero == 3:
+            self._engine.optimizer._partition_all_parameters()
+            self._engine.optimizer._reassign_or_swap_out_partitioned_parameters(0)
+        elif self.arrangement.zero:
+            self._engine.optimizer.update_lp_params()
+
+    def step(
+        self,
+        batches: Sequence[Any],
+        loss_of: Callable[[dict[str, Tensor]], Tensor],
+        step: int,
+        beat: Callable[[], None],
+    ) -> tuple[Tensor, Tensor]:
+        """One update along the gradient of `loss_of`, summed over all ranks' batches.
+
+        Returns our share of the loss, and what the optimiser reports.
+        """
+        # Where DeepSpeed finds the gradient not finite, it skips the update without calling us.
+        self._step, self._report = step, torch.tensor([torch.nan, 0])
         losses = []
         for batch in batches:
             loss = loss_of(self._engine(batch))
+            beat()
             # DeepSpeed averages over ranks and micro-batches.
-            self._engine.backward(loss * (dist.get_world_size() * self.micro_batches))
+            self._engine.backward(loss * (dist.get_world_size() * len(batches)))
             self._engine.step()
             losses.append(loss.detach())
-        return torch.stack(losses).sum()
+        return torch.stack(losses).sum(), self._report
 
-    def slices(self, moment: str | None = None) -> Iterator[Slice]:
-        """What this rank holds of the fp32 weights, or of one of their moments. Under stage 0, all of it."""
-        if moment and self.zero in (1, 2):
-            self._engine.optimizer._relink_hp_params_optimizer_state()  # or only the first group's are found
-        parameter: Any
-        for name, parameter in self.parameters.items():
-            if self.zero == 0:
-                yield Slice(name, 0, (self.adam.state[parameter][moment] if moment else parameter).detach().view(-1))
-            elif self.zero == 3:
-                values = parameter._z3_optimizer._get_fp32_opt_state_partition(parameter, False, moment)[0]
-                start = dist.get_rank() * len(values)  # partitions are padded to one length
-                yield Slice(name, start, values.detach()[: max(0, self.shapes[name].numel() - start)])
-            elif mapping := parameter._hp_mapping:
-                yield Slice(name, mapping.lp_fragment_address.start, mapping.get_hp_fragment(moment).detach())
+    def _update(self) -> None:
+        if self.arrangement.zero:
+            [flat] = self._relay.param_groups[0]["params"]  # of which the slices are views
+            gradients = {
+                name: flat.grad.narrow(0, part.values.storage_offset() - flat.storage_offset(), len(part.values))
+                for name, part in self._slices.items()
+            }
+        else:
+            gradients = {name: each.grad.flatten() for name, each in self.parameters.items()}
+        self._report = self.optimiser.step(gradients, self._step)
 
-    def restore(self, fill: Callable[[str | None], None], step: int, batches: list[Any]) -> None:
-        """Continue after `step` updates; `fill` writes the `slices` of the weights, or of a moment."""
-        fill(None)
-        # An update at rate 0 spreads the weights to every rank, and creates the moments.
-        self.step(batches, lambda sums: 0 * functools.reduce(torch.add, sums.values()), rate=0)
-        for moment in MOMENTS:
-            fill(moment)
-        for state in self.adam.state.values():
-            if state:
-                state["step"].fill_(step)
-
-    def weights(self) -> dict[str, Tensor]:
-        """The whole fp32 weights on rank 0's CPU, and nothing elsewhere. Every rank must call this."""
-        weights = {}
-        for name, parameter in self.parameters.items():
-            whole = fragments.safe_get_full_fp32_param(parameter) if self.zero else parameter
-            if dist.get_rank() == 0:
-                weights[name] = whole.detach().cpu()
-        return weights
+    def gather(self, name: str) -> Tensor:
+        """One whole fp32 parameter, on rank 0. Every rank must call this."""
+        part = self._slices[name]
+        whole = torch.zeros(self.shapes[name].numel(), device=self.device)
+        whole[part.start :][: len(part.values)] = part.values
+        if self.arrangement.zero:
+            dist.reduce(whole, 0)
+        return whole.view(self.shapes[name])

@@ -1,69 +1,128 @@
-"""One rank of a plain process group, which trains each scenario given as JSON. Also the reference."""
+"""One rank of a plain process group, which trains each scenario given as JSON. Also what the scenarios train."""
 
 import json
 import os
 import random
+import signal
 import sys
+import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
+from torch.multiprocessing.reductions import StorageWeakRef
 
+from pfm_core.errors import Failure
+from pfm_core.models.blueprint import Blueprint, parameter_shapes
 from pfm_core.models.settings import Shape
-from pfm_core.models.transformer import Transformer
 from pfm_core.objectives.prediction import Prediction
 from pfm_core.shards.packing import pack
 from pfm_core.training.schedule import Schedule
 from pfm_tokenizers import train_bpe
 from samples import stories
 
-SCHEDULE = Schedule(steps=8, batch_size=5, learning_rate=0.01, weight_decay=0.1, clip=0.5)
+RELATIVE = {"embedding": 2, "head": 0.5, "vector": 0.25}
+SCHEDULE = Schedule(8, 5, "muon", 0.01, 0.1, 1, 0.4, RELATIVE, clip=0.5, pretraining=True)
+TOKENIZER = train_bpe(stories(20), 301)
+
+
+def blueprint(tied=True, layers=2):
+    """Every weight is random, so that every gradient is there from the first step."""
+    architecture = Shape(layers=layers, width=20, heads=2, kv_heads=1, context=32, tied=tied).architecture("1m", 301)
+    shapes = parameter_shapes(architecture)
+
+    def weights(name):
+        noise = torch.randn(shapes[name], generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+        return 0.2 * noise + (noise.ndim == 1)
+
+    return replace(Blueprint.new(architecture, TOKENIZER, 0), weights=weights)
 
 
 class Ragged(Prediction):
-    """Documents of uneven lengths, so that ranks and micro-batches have uneven numbers of targets."""
+    """Documents of uneven lengths, so that ranks and micro-batches have uneven numbers of targets.
 
-    def __init__(self):
-        shape = Shape(layers=2, width=20, heads=2, context=32)
-        super().__init__(Transformer(shape.architecture("1m", 301), train_bpe(stories(20), 301)).initialise(0))
+    `faults` maps a step to what befalls its first example, and so just one rank.
+    """
+
+    def __init__(self, model, faults=()):
+        super().__init__(model, 29)
+        self.faults = {(int(step) - 1) * SCHEDULE.batch_size: fault for step, fault in dict(faults).items()}
 
     def prepare(self, places):
         generators = [random.Random(place) for place in places]
         documents = [rng.choices(range(40), k=rng.randint(2, 30)) for rng in generators]
-        return pack([ids[:-1] for ids in documents], [ids[1:] for ids in documents])
+        fault = next((self.faults[place] for place in places if place in self.faults), None)
+        return pack([ids[:-1] for ids in documents], [ids[1:] for ids in documents]), fault
+
+    def counts(self, batch):
+        return super().counts(batch[0])
+
+    def forward(self, batch):
+        loss, fault = super().forward(batch[0])["cross_entropy"], batch[1]
+        if fault == "sigterm":
+            os.kill(os.getpid(), signal.SIGTERM)
+        factor = {"nan": torch.nan, "huge": 1000}.get(fault, 1)
+        return {"cross_entropy": loss * factor + 1000 * (fault == "high")}
 
     def tokens_before(self, place):
         return 16 * place
 
 
-def reference():
-    """The losses and final weights of a loop with no DeepSpeed in it."""
-    objective, losses = Ragged(), []
-    groups = [[each for each in objective.parameters() if each.ndim == rank] for rank in (2, 1)]
-    adam = torch.optim.AdamW(
-        [{"params": groups[0], "weight_decay": 0.1}, {"params": groups[1], "weight_decay": 0}], betas=(0.9, 0.95)
+def record_gradients(trainer, folder):
+    """Store this rank's slices of the first step's gradient, as the optimiser gets them."""
+    optimiser, usual = trainer.engine.optimiser, trainer.engine.optimiser.step
+
+    def step(gradients, number):
+        if number == 1:
+            starts = {name: optimiser.state[f"weight:{name}"].start for name in gradients}
+            slices = {f"{name}:{starts[name]}": values.clone() for name, values in gradients.items() if len(values)}
+            save_file(slices, f"{folder}/gradients-{dist.get_rank()}.safetensors")
+        return usual(gradients, number)
+
+    optimiser.step = step
+
+
+def watch_gathered(module):
+    """The most whole matrices that were ever in memory together, whoever held on to them."""
+    seen, peak = {}, [0]
+
+    def look(*_):
+        for name, each in module.named_parameters():
+            if each.ndim == 2 and each.numel():
+                seen[name] = StorageWeakRef(each.untyped_storage())
+        peak[0] = max(peak[0], sum(not storage.expired() for storage in seen.values()))
+
+    for each in module.modules():
+        each.register_forward_hook(look, prepend=True)
+    return peak
+
+
+def run(folder, scenario):
+    from pfm_core.training.loop import Trainer
+    from pfm_core.training.pulse import Pulse, Stopped
+    from pfm_core.training.settings import Placement
+
+    Path(folder).mkdir(exist_ok=True)
+    start, pulse = blueprint(**scenario.pop("model", {})), Pulse()
+    pulse.stop_on_sigterm()
+    objective, schedule = (
+        Ragged(start.model, scenario.pop("faults", {})),
+        replace(SCHEDULE, **scenario.pop("schedule", {})),
     )
-    for step in range(1, SCHEDULE.steps + 1):
-        batch = objective.prepare(range((step - 1) * 5, step * 5))
-        loss = objective(batch)["cross_entropy"] / objective.counts(batch)["cross_entropy"]
-        adam.zero_grad()
-        loss.backward()
-        assert torch.nn.utils.clip_grad_norm_(objective.parameters(), SCHEDULE.clip) > SCHEDULE.clip
-        for group in adam.param_groups:
-            group["lr"] = SCHEDULE.rate_at(step)
-        adam.step()
-        losses.append(loss.item())
-    return losses, objective.model.state_dict()
+    trainer = Trainer(objective, start.weights, schedule, Placement(**scenario), folder, pulse)
+    record_gradients(trainer, folder)
+    gathered = watch_gathered(objective) if scenario.get("zero") == 3 else [None]
+    try:
+        return trainer.train()[1] | {"gathered": gathered[0]}
+    except (Stopped, Failure) as error:
+        return {"error": f"{type(error).__name__}: {error}"}
 
 
 if __name__ == "__main__":
-    from pfm_core.training.loop import train
-    from pfm_core.training.settings import Placement
-
     meeting, scenarios = sys.argv[1], json.loads(sys.argv[2])
     dist.init_process_group("gloo", meeting, rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"]))
-    for folder, placement in scenarios.items():
-        _, stats = train(Ragged(), SCHEDULE, Placement(**placement), folder, lambda record: None)
-        if dist.get_rank() == 0:
-            Path(folder, "stats.json").write_text(json.dumps(stats))
+    for folder, scenario in scenarios.items():
+        Path(folder, f"stats-{dist.get_rank()}.json").write_text(json.dumps(run(folder, scenario)))
     dist.destroy_process_group()

@@ -11,6 +11,7 @@ from pfm_core.inference import scoring
 from pfm_core.inference.generation import generate
 from pfm_core.models.families import FAMILIES
 from pfm_core.models.folder import save_model
+from pfm_core.models.head import Head
 from pfm_core.models.settings import SIZES, Shape, nominal_parameters
 from pfm_core.models.transformer import Transformer
 from pfm_core.objectives.classification import Classification
@@ -31,7 +32,7 @@ def model(request, tokenizer):
 
 
 def exported(model, folder, kind=transformers.AutoModelForCausalLM):
-    save_model(model, model.state_dict(), str(folder))
+    save_model(model, str(folder))
     theirs, report = kind.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
     return theirs
@@ -52,7 +53,7 @@ def test_transformers_loads_the_export_and_we_load_theirs(model, tmp_path):
 def test_packed_loss_and_gradients_equal_those_of_the_documents_apart(model):
     documents = [torch.randint(400, (length,)).tolist() for length in (40, 7, 20, 2, 11, 30)]
     objective = Classification(model, ["a", "b"], ["x", "y"], 0)
-    objective.model.head = torch.nn.Linear(32, 400)
+    objective.model.head = Head(32, 400)
 
     def loss_and_gradient(batches):
         model.zero_grad()
@@ -127,7 +128,7 @@ def test_hub_models_agree_with_transformers(name):
     ],
 )
 def test_what_would_load_wrongly_is_refused(model, tmp_path, change, message):
-    save_model(model, model.state_dict(), str(tmp_path))
+    save_model(model, str(tmp_path))
     (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | change))
     with pytest.raises(Mistake, match=message):
         pfm_core.load(tmp_path)

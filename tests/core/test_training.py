@@ -1,101 +1,102 @@
 """The trainer under DeepSpeed, in plain process groups, against a loop without it."""
 
-import json
-import os
-import shutil
-import subprocess
-import sys
-from pathlib import Path
+import itertools
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import pfm_core
-from core import ranks
-from pfm_core.models.settings import Shape
-from pfm_core.training.schedule import epochs_per_source, pretraining_schedule
-from pfm_core.training.settings import Pretrain
-from samples import read_jsonl
+from core.groups import cut_off, launch, losses, stats
+from core.reference import reference
 
 STAGES = range(4)
-
-
-def launch(root, world, scenarios):
-    scenarios = {str(root / name): {"checkpoint_every": 2, **placement} for name, placement in scenarios.items()}
-    command = [sys.executable, "-P", ranks.__file__, f"file://{root}/meeting-{world}", json.dumps(scenarios)]
-    shared = os.environ | {"WORLD_SIZE": str(world), "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
-    shared |= {"PYTHONPATH": str(Path(__file__).parents[1]), "GLOO_SOCKET_IFNAME": "lo"}
-    processes = [subprocess.Popen(command, env=shared | {"RANK": str(n), "LOCAL_RANK": str(n)}) for n in range(world)]
-    try:
-        assert [process.wait(300) for process in processes] == [0] * world
-    finally:
-        for process in processes:
-            process.kill()
+LAYOUTS = {
+    **{f"zero{zero}": {"zero": zero} for zero in STAGES},
+    **{f"zero{zero}-accumulating": {"zero": zero, "micro_batch": 1} for zero in STAGES},
+    **{f"zero{zero}-offload": {"zero": zero, "micro_batch": 2, "offload": True} for zero in STAGES[1:]},
+    **{f"zero{zero}-recomputing": {"zero": zero, "activation_checkpointing": True} for zero in (2, 3)},
+    **{f"zero{zero}-untied": {"zero": zero, "model": {"tied": False}} for zero in (1, 3)},
+    **{f"zero{zero}-adamw": {"zero": zero, "schedule": {"optimizer": "adamw"}} for zero in (0, 2, 3)},
+}
+BF16 = {f"bf16-{name}": layout | {"precision": "bf16"} for name, layout in list(LAYOUTS.items())[:11] if layout["zero"]}
+RESUMED = ["zero0", "zero2-accumulating", "zero3", "zero3-offload", "bf16-zero1-accumulating", "bf16-zero3"]
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """Finished runs keep the checkpoints of steps 4 and 6, so a copy of one is a run that was cut off."""
+    """A folder for each number of ranks. `moved-N` resumes under stage N what other ranks began under another."""
     root = tmp_path_factory.mktemp("runs")
-
-    def cut_off(source, name):
-        shutil.copytree(root / source, root / name, ignore=shutil.ignore_patterns("model.*", "stats.json"))
-
-    launch(root, 2, {f"2-{zero}": {"zero": zero, "micro_batch": 1 + zero % 2} for zero in STAGES})
-    for zero in STAGES:
-        cut_off(f"2-{(zero + 1) % 4}", f"3-{zero}")
-    launch(root, 3, {f"3-{zero}": {"zero": zero} for zero in STAGES})
-    cut_off("2-2", "torn")
-    (root / "torn/checkpoints/step-000000006-of-2/rank-0001.safetensors").unlink()
-    with (root / "torn/metrics.jsonl").open("a") as log:
-        log.write('{"step": 9, "tok')
-    alone = {f"1-{zero}": {"zero": zero, "micro_batch": 5 - zero} for zero in STAGES}
-    launch(root, 1, alone | {"torn": {}, "bf16": {"precision": "bf16"}})
-    for name in ("1-2", "bf16"):
-        cut_off(name, f"again-{name}")
-    (root / "meeting-1").unlink(missing_ok=True)
-    launch(root, 1, {"again-1-2": alone["1-2"], "again-bf16": {"precision": "bf16"}})
+    for world, before in ((2, None), (3, 2), (1, 3)):
+        (root / str(world)).mkdir()
+        scenarios = LAYOUTS | BF16 | {"deep": {"zero": 3, "model": {"layers": 8}}}
+        for zero in STAGES if before else ():
+            cut_off(root / f"{before}/zero{(zero + 1) % 4}", root / f"{world}/moved-{zero}")
+            scenarios[f"moved-{zero}"] = {"zero": zero}
+        launch(root / str(world), world, scenarios)
+    for name in RESUMED:
+        cut_off(root / "2" / name, root / f"2/again-{name}")
+    launch(root / "2", 2, {f"again-{name}": (LAYOUTS | BF16)[name] for name in RESUMED})
     return root
 
 
-@pytest.fixture(scope="module")
-def reference():
-    return ranks.reference()
+def reference_of(name):
+    return reference("adamw" if "adamw" in name else "muon", "untied" not in name)
 
 
-def losses(folder):
-    return [line["loss"] for line in read_jsonl(folder / "metrics.jsonl")]
+def gradients_of(folder, expected):
+    found = {name: torch.full((gradient.numel(),), torch.nan) for name, gradient in expected.items()}
+    for file in folder.glob("gradients-*"):
+        for key, values in load_file(file).items():
+            name, start = key.removeprefix("model.").split(":")
+            found[name][int(start) :][: len(values)] = values
+    return {name: values.view_as(expected[name]) for name, values in found.items()}
 
 
-@pytest.mark.parametrize("name", [*(f"{world}-{zero}" for world in (1, 2, 3) for zero in STAGES), "torn"])
-def test_any_layout_gives_the_reference_losses_and_weights(runs, reference, name):
-    """The runs on three ranks, and the torn one, resume from another world size and ZeRO stage."""
-    assert losses(runs / name) == pytest.approx(reference[0], abs=1e-5)
-    torch.testing.assert_close(pfm_core.load(runs / name).state_dict(), reference[1], atol=2e-4, rtol=0)
-    resumed = json.loads((runs / name / "stats.json").read_text())["resumed_from_step"]
-    assert resumed == {"3": 6, "t": 4}.get(name[0], 0)
+@pytest.mark.parametrize(("world", "name"), list(itertools.product("123", LAYOUTS)))
+def test_any_layout_gives_the_reference_gradients_losses_and_weights(runs, world, name):
+    folder, (expected, gradients, weights) = runs / world / name, reference_of(name)
+    torch.testing.assert_close(gradients_of(folder, gradients), gradients, atol=1e-6, rtol=1e-4)
+    assert losses(folder) == pytest.approx(expected, abs=1e-5)
+    torch.testing.assert_close(pfm_core.load(folder).state_dict(), weights, atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["1-2", "bf16"])
+@pytest.mark.parametrize(("world", "name"), list(itertools.product("123", BF16)))
+def test_bf16_follows_the_reference(runs, world, name):
+    """The embedding is also the head, so a gradient that lost either use would be far off."""
+    folder, (expected, gradients, weights) = runs / world / name, reference()
+    for parameter, found in gradients_of(folder, gradients).items():
+        assert (found - gradients[parameter]).norm() < 0.1 * gradients[parameter].norm(), parameter
+    assert losses(folder) == pytest.approx(expected, abs=0.02)
+    torch.testing.assert_close(pfm_core.load(folder).state_dict(), weights, atol=0.06, rtol=0)
+
+
+@pytest.mark.parametrize(("world", "zero"), list(itertools.product("13", STAGES)))
+def test_a_checkpoint_resumes_with_other_workers_and_another_stage(runs, world, zero):
+    folder, (expected, _, weights) = runs / world / f"moved-{zero}", reference()
+    assert stats(folder)["resumed_from_step"] == 6
+    assert losses(folder) == pytest.approx(expected, abs=1e-5)
+    torch.testing.assert_close(pfm_core.load(folder).state_dict(), weights, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", RESUMED)
 def test_resume_in_the_same_layout_is_exact(runs, name):
-    again = runs / f"again-{name}"
-    assert json.loads((again / "stats.json").read_text())["resumed_from_step"] == 6
-    assert losses(again) == losses(runs / name)
-    assert (again / "model.safetensors").read_bytes() == (runs / name / "model.safetensors").read_bytes()
+    first, again = runs / "2" / name, runs / f"2/again-{name}"
+    assert stats(again)["resumed_from_step"] == 6
+    assert losses(again) == losses(first)
+    assert (again / "model.safetensors").read_bytes() == (first / "model.safetensors").read_bytes()
 
 
-def test_bf16_follows_the_reference(runs, reference):
-    assert losses(runs / "bf16") == pytest.approx(reference[0], abs=0.05)
+@pytest.mark.parametrize("rank", range(3))
+def test_under_stage_3_a_rank_holds_few_of_the_matrices_at_a_time(runs, rank):
+    assert 0 < stats(runs / "3/deep", rank)["gathered"] < 57 / 3
 
 
-def test_old_checkpoints_are_pruned(runs):
-    assert sorted(os.listdir(runs / "1-0/checkpoints")) == ["step-000000004-of-1", "step-000000006-of-1"]
-
-
-def test_a_default_budget_repeats_no_source_more_than_four_times():
-    sizes, weights = {"large": 900_000, "small": 100_000}, {"large": 1, "small": 3}
-    architecture = Shape().architecture("5m", 8192)
-    schedule = pretraining_schedule(Pretrain(), architecture, sizes, weights)
-    epochs = epochs_per_source(schedule.steps * schedule.batch_size * architecture.context, sizes, weights)
-    assert 3.9 < epochs["small"] <= 4
-    assert epochs["large"] == pytest.approx(epochs["small"] / 3)
+@pytest.mark.slow
+def test_a_compiled_run_gives_the_reference_and_one_without_a_compiler_goes_on(tmp_path):
+    scenarios = {"compiled": {"compile": True, "zero": 2, "activation_checkpointing": True}}
+    launch(tmp_path, 1, scenarios, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))
+    launch(tmp_path, 1, {"bare": {"compile": True}}, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "none"), CXX="no-compiler")
+    for name in ("compiled", "bare"):
+        assert stats(tmp_path / name)["compile"] == (name == "compiled")
+        assert losses(tmp_path / name) == pytest.approx(reference()[0], abs=1e-5)

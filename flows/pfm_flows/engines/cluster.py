@@ -1,32 +1,22 @@
 """Ray: started or joined when a stage first needs it."""
 
-import math
 import os
 import secrets
 import signal
+import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
 from pfm_core.errors import Failure, Mistake
+from pfm_core.training.hardware import Hardware
 from pfm_flows.engines.reaper import MARK, reaped
+from pfm_flows.engines.resources import Resources
 
 _TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the first that it reads
-
-
-@dataclass(frozen=True)
-class Resources:
-    node_cpus: list[int]
-    gpus: int
-
-    def cpus_for_each(self, workers: int) -> float:
-        """An equal share of the smallest node, which is a fraction of a CPU if workers outnumber them."""
-        share = min(self.node_cpus) / math.ceil(workers / len(self.node_cpus))
-        return int(share) or math.floor(share * 100) / 100
 
 
 @contextmanager
@@ -46,12 +36,21 @@ def _uninterrupted() -> Iterator[None]:
 
 
 @contextmanager
+def _deaf_to_sigterm() -> Iterator[None]:
+    """Processes started here block it. A scheduler signals all of a job's, and Ray must last until we have saved."""
+    usual = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, usual)
+
+
+@contextmanager
 def embedded_ray() -> Iterator[None]:
     """Ray on this machine alone: on loopback, behind a token, and calling nobody."""
     # Ray reads these as it is imported, and its processes inherit them.
     os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
     os.environ |= {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_worker_niceness": "0"}
-    os.environ |= {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0", "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
     os.environ.setdefault("RAY_AUTH_MODE", "token")
     os.environ.setdefault("RAY_AUTH_TOKEN", _TOKEN)
     import ray
@@ -65,13 +64,15 @@ def embedded_ray() -> Iterator[None]:
             # addresses where it runs. There is no setting against that, and nothing here needs the server.
             with (
                 _uninterrupted(),
+                _deaf_to_sigterm(),
                 mock.patch.dict(os.environ, workers),
                 mock.patch.object(node.Node, "start_api_server"),
             ):
                 ray.init("local", include_dashboard=False, _temp_dir=folder)
             yield
         finally:
-            ray.shutdown()
+            with mock.patch("subprocess.Popen.terminate", subprocess.Popen.kill):  # they would not hear it
+                ray.shutdown()
 
 
 class Cluster(ExitStack):
@@ -83,7 +84,7 @@ class Cluster(ExitStack):
 
     def connect(self) -> Any:
         """The `ray` module, connected. A program that has started Ray itself keeps its own."""
-        if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
+        if not _is_connected():
             self.enter_context(embedded_ray() if self.address == "local" else self._joined())
         import ray
 
@@ -106,9 +107,23 @@ class Cluster(ExitStack):
             ray.shutdown()
 
     def resources(self) -> Resources:
-        nodes = [node["Resources"] for node in self.connect().nodes() if node["Alive"]]
-        cpus = [int(node["CPU"]) for node in nodes if node.get("CPU")]
-        return Resources(cpus or [1], int(sum(node.get("GPU", 0) for node in nodes)))
+        nodes = {node["NodeID"]: node["Resources"] for node in self.connect().nodes() if node["Alive"]}
+        cpus, gpus = ({name: int(has[kind]) for name, has in nodes.items() if has.get(kind)} for kind in ("CPU", "GPU"))
+        return Resources(cpus, gpus)
+
+    def survey(self) -> tuple[Resources, Hardware]:
+        """What there is to train on, and one of its machines. An embedded Ray is not started for this."""
+        if self.address == "local" and not _is_connected():
+            hardware = Hardware.here()
+            return Resources({"": hardware.cores}, {"": hardware.gpus} if hardware.gpus else {}), hardware
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        resources = self.resources()
+        if not (node := next(iter(resources.gpus or resources.cpus), None)):
+            raise Mistake(f"cluster.address: the cluster at {self.address} has no CPUs and no GPUs.")
+        there = NodeAffinitySchedulingStrategy(node, soft=False)
+        probe = _hardware_with_gpus if resources.gpus else Hardware.without_gpus
+        return resources, self.get(self.submit(probe, num_cpus=0, scheduling_strategy=there))
 
     def submit(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """A reference to `function(*arguments)`. An argument may be a reference, or a list of them."""
@@ -132,7 +147,7 @@ class Cluster(ExitStack):
     def each(self, function: Callable[..., Any], calls: Iterable[tuple[Any, ...]]) -> Iterator[tuple[int, Any]]:
         """The index and result of each call, as it finishes. Only a few wait in Ray at a time."""
         waiting: dict[Any, int] = {}
-        limit = 4 * sum(self.resources().node_cpus)
+        limit = 4 * max(1, sum(self.resources().cpus.values()))
 
         def finished() -> tuple[int, Any]:
             [ready], _ = self.connect().wait(list(waiting))
@@ -144,6 +159,16 @@ class Cluster(ExitStack):
                 yield finished()
         while waiting:
             yield finished()
+
+
+def _is_connected() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+def _hardware_with_gpus() -> Hardware:
+    with mock.patch.dict(os.environ):
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray hides the GPUs from a task that takes none
+        return Hardware.here()
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -44,8 +44,7 @@ class Dedup(DocumentStage):
         digests = (file_digest(f"dedup.decontaminate ({name})", url) for name, url in self.tasks.items())
         return {name: digest for each in digests for name, digest in each.items()}
 
-    def check(self) -> None:
-        self.outside_inputs()
+    def check(self, inputs: Inputs) -> None:
         for url in self.tasks.values():
             if one_file(url).extension not in READERS:
                 raise Mistake(f"dedup.decontaminate: cannot read {url}. pfm reads {', '.join(READERS)}.")

@@ -23,17 +23,16 @@ class Evaluate(Stage):
     def outside_inputs(self) -> dict[str, str]:
         return file_digest(f"{self.name}.data", self.own.data)
 
-    def check(self) -> None:
-        self.outside_inputs()
+    def check(self, inputs: Inputs) -> None:
         examples = read_examples(self.own.data, self.own)
         if finetune := self.recipe.finetune.get(self.subject):
             TASKS[self.own.task].check(examples, read_examples(finetune.train, finetune))
 
     def run(self, job: Job) -> Output:
         resources, beacon = job.cluster.resources(), job.beacon()
-        cpus = min(resources.node_cpus)
+        cpus = min(resources.cpus.values())
         model = job.inputs[self.needs[0]].path
-        options = {"num_cpus": cpus, "num_gpus": min(resources.gpus, 1)}
+        options = {"num_cpus": cpus, "num_gpus": int(bool(resources.gpus))}
         scored = job.cluster.submit(_evaluate, model, self.own, cpus, beacon, **options)
         job.watch(scored.future(), beacon, "texts")
         stats = job.cluster.get(scored)

@@ -53,8 +53,7 @@ class Filter(DocumentStage):
             for source, own in self.filters.items()
         }
 
-    def check(self) -> None:
-        self.outside_inputs()
+    def check(self, inputs: Inputs) -> None:
         for own in self.filters.values():
             if own.languages:
                 from pfm_core.corpus.filters.language import known_languages

@@ -2,35 +2,39 @@
 
 from typing import Any
 
+from pfm_core import storage
 from pfm_core.models.origin import read_architecture
 from pfm_core.tasks import TASKS
 from pfm_core.tasks.examples import read_examples
-from pfm_core.training.schedule import finetuning_rate, finetuning_schedule
+from pfm_core.training.defaults import finetuning_schedule
 from pfm_flows.listing import Listing
 from pfm_flows.recipe import Recipe
 from pfm_flows.stages.job import Job
 from pfm_flows.stages.stage import Inputs, Output, Stage, file_digest, stage_of_model
 
-_DECIDING = {"task", "columns", "header", "epochs", "batch_size", "learning_rate", "weight_decay"}
+_DECIDING = {"task", "columns", "header", "epochs", "batch_size"}
+_DERIVED = {"optimizer", "learning_rate", "weight_decay"}
 
 
 class Finetune(Stage):
+    version = 2
+
     def __init__(self, recipe: Recipe, listing: Listing, name: str) -> None:
         super().__init__(recipe, listing)
         self.own = recipe.finetune[name]
         self.name, self.needs = f"finetune.{name}", (stage_of_model(self.own.origin),)
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
-        settings = self.own.model_dump(include=_DECIDING) | {"seed": self.recipe.seed}
+        settings = self.own.model_dump(include=_DECIDING | _DERIVED) | {"seed": self.recipe.seed}
         if model := inputs.get(self.needs[0]):
-            settings["learning_rate"] = finetuning_rate(self.own, read_architecture(model.path))
+            schedule = finetuning_schedule(self.own, read_architecture(model.path), examples=1)
+            settings |= {name: getattr(schedule, name) for name in sorted(_DERIVED)}
         return settings
 
     def outside_inputs(self) -> dict[str, str]:
         return file_digest(f"{self.name}.train", self.own.train)
 
-    def check(self) -> None:
-        self.outside_inputs()
+    def check(self, inputs: Inputs) -> None:
         examples = read_examples(self.own.train, self.own)
         TASKS[self.own.task].check(examples, examples)
 
@@ -39,9 +43,12 @@ class Finetune(Stage):
         examples = len(read_examples(self.own.train, self.own))
         return job.train(
             "pfm_core.training.finetuning:finetune",
-            self.own.workers or 1,
+            usual_workers=1,
             start=start,
-            settings=self.own,
+            placement=self.own,
             seed=self.recipe.seed,
             schedule=finetuning_schedule(self.own, read_architecture(start), examples),
         )
+
+    def tidy(self, job: Job) -> None:
+        storage.remove(f"{job.folder}/checkpoints")

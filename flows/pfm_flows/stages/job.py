@@ -1,7 +1,7 @@
 """What a running stage has at hand."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
@@ -29,22 +29,18 @@ class Beacon:
     """Tells the driver how far a worker is, through a file in the stage's folder."""
 
     url: str
-    total: float = 0
     written: float = 0
 
-    def __call__(self, done: float, total: float, detail: str = "") -> None:
+    def __call__(self, done: float, total: float) -> None:
         if time.monotonic() - self.written > _BEACON_SECONDS or done == total:
             self.written = time.monotonic()
-            storage.write_json(self.url, {"done": done, "total": total, "detail": detail})
-
-    def on_step(self, record: Mapping[str, Any]) -> None:
-        rate = record["tokens"] / record["seconds"]
-        self(record["step"], self.total, f"loss {record['loss']:.3f}  {rate:,.0f} tokens/s")
+            storage.write_json(self.url, {"done": done, "total": total})
 
 
 @dataclass(frozen=True)
 class Job:
     folder: str
+    identity: dict[str, Any]  # all that the key was made from
     inputs: Inputs
     store: Store
     cluster: Cluster
@@ -67,9 +63,9 @@ class Job:
                 self.terminal.progress(done, total, unit)
         return results
 
-    def beacon(self, total: float = 0) -> Beacon:
+    def beacon(self) -> Beacon:
         storage.remove(f"{self.folder}/progress.json")
-        return Beacon(f"{self.folder}/progress.json", total)
+        return Beacon(f"{self.folder}/progress.json")
 
     def watch(self, work: Future[Any], beacon: Beacon, unit: str) -> None:
         """Show the beacon's progress until the work is over."""
@@ -80,15 +76,13 @@ class Job:
                 self.terminal.progress(**(shown := progress), unit=unit)
         storage.remove(beacon.url)
 
-    def train(self, function: str, workers: int | None, **arguments: Any) -> Output:
-        """Run a training function of `pfm_core` on Ray Train."""
+    def train(self, function: str, usual_workers: int | None, **arguments: Any) -> Output:
+        """Run a training function of `pfm_core` on Ray, to its end."""
         self.cluster.connect()  # before the next line imports Ray, which reads its settings then
-        from pfm_flows.engines.launch import launch
+        from pfm_flows.engines.supervisor import supervise
 
-        beacon = self.beacon(arguments["schedule"].steps)
-        work = launch(self.cluster, function, {**arguments, "folder": self.folder, "on_step": beacon.on_step}, workers)
-        self.watch(work, beacon, "steps")
-        return Output.of_folder(*work.result())
+        arguments["folder"] = self.folder
+        return Output.of_folder(*supervise(self.cluster, function, arguments, usual_workers, self.terminal))
 
 
 def _with_receipt(url: str, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:

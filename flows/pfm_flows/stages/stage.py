@@ -52,11 +52,18 @@ class Stage(ABC):
         """What `plan` shows, though some inputs may not exist yet."""
         return self.settings(inputs)
 
-    def check(self) -> None:  # noqa: B027 (most have nothing to check)
+    def check(self, inputs: Inputs) -> None:  # noqa: B027 (most have nothing to check)
         """Raise a `Mistake` now that would otherwise stop the run later."""
+
+    def head_start(self, inputs: Inputs, identity: dict[str, Any], folder: str) -> str | None:
+        """A checkpoint of another attempt from which the one in `folder` can go on."""
+        return None
 
     @abstractmethod
     def run(self, job: "Job") -> Output: ...
+
+    def tidy(self, job: "Job") -> None:  # noqa: B027 (most leave nothing)
+        """Remove what only an unfinished attempt needs."""
 
     def export(self, artifact: Artifact, destination: str) -> None:
         if not artifact.files:

@@ -12,6 +12,7 @@ GPT2 = Family(
         "activation": "gelu_new",
         "gated": False,
         "bias": True,
+        "tied": True,
     },
     config={
         "vocab_size": "vocab_size",

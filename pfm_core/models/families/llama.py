@@ -20,7 +20,6 @@ LLAMA = Family(
         "tie_word_embeddings": "tied",
     },
     fixed={"hidden_act": "silu", "attention_bias": False, "mlp_bias": False},
-    defaults={"tie_word_embeddings": False},
     trunk="model",
     modules={
         "embed_tokens": "embedding",

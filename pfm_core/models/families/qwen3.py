@@ -10,7 +10,7 @@ QWEN3 = replace(
     classes=("Qwen3ForCausalLM", "Qwen3ForSequenceClassification"),
     traits={"qk_norm": True},
     fixed={"hidden_act": "silu", "attention_bias": False, "use_sliding_window": False},
-    defaults={**LLAMA.defaults, "head_dim": 128},
+    defaults={"head_dim": 128},
     modules={
         **LLAMA.modules,
         "layers.#.self_attn.q_norm": "blocks.#.attention.query_norm",

@@ -1,0 +1,147 @@
+"""What a recipe leaves open, worked out from the model's size and the corpus."""
+
+import itertools
+import math
+from collections.abc import Mapping
+
+from pfm_core.errors import Mistake
+from pfm_core.models.architecture import Architecture
+from pfm_core.models.settings import SIZES, nominal_parameters
+from pfm_core.training.schedule import Schedule
+from pfm_core.training.settings import Finetune, Pretrain, Training
+
+TOKENS_PER_PARAMETER = 20  # Hoffmann et al., 2022
+MAX_EPOCHS = 4  # repeated data is nearly as good as new up to here (Muennighoff et al., 2023)
+_TUNED_WIDTH = 128  # at which the rates below are given
+
+BySource = Mapping[str, float]
+
+
+def _rounded(number: float) -> float:
+    return float(f"{number:.2g}")
+
+
+def _rates(optimizer: str, architecture: Architecture) -> dict[str, float]:
+    """For a new model. Muon's steps have the same spectral norm at any width, so its rate stays."""
+    narrower = _TUNED_WIDTH / architecture.width
+    return {
+        "matrix": 0.015 if optimizer == "muon" else _rounded(3e-3 * narrower**0.75),
+        "embedding": 0.3 * architecture.embedding_scale,
+        "head": 0.009 * narrower**0.5,
+        "vector": 0.009 * narrower**0.5,
+    }
+
+
+def _weight_decay(settings: Training, optimizer: str, architecture: Architecture) -> float:
+    """It acts through the rate. Muon's doesn't fall with the width, so the decay has to."""
+    usual = _rounded(0.1 * min(1, _TUNED_WIDTH / architecture.width)) if optimizer == "muon" else 0.1
+    return usual if settings.weight_decay is None else settings.weight_decay
+
+
+def new_architecture(settings: Pretrain, corpus_tokens: int, vocab_size: int) -> Architecture:
+    affordable = [size for size in SIZES if TOKENS_PER_PARAMETER * nominal_parameters(size) <= corpus_tokens]
+    try:
+        return settings.model.architecture(settings.model.size or ["1m", *affordable][-1], vocab_size)
+    except ValueError as error:
+        raise Mistake(f"pretrain.model: {error}.") from None
+
+
+def training_context(settings: Pretrain, architecture: Architecture) -> int:
+    """A model that we start from may be trained on shorter sequences than it can read."""
+    context = settings.model.context or min(architecture.context, 2048 if settings.origin else math.inf)
+    if context > architecture.context:
+        raise Mistake(f"pretrain.model.context: {settings.origin} reads at most {architecture.context} tokens.")
+    return int(context)
+
+
+def phases_by_token(settings: Pretrain, weights: BySource, tokens: int) -> dict[int, BySource]:
+    """The sources' weights, by the token from which they hold. A phase that is never reached is left out."""
+    phases: dict[int, BySource] = {0: weights}
+    for number, phase in enumerate(settings.phases):
+        start = phase.after if isinstance(phase.after, int) else round(phase.after * tokens)
+        if start < max(phases):
+            raise Mistake(f"pretrain.phases.{number}.after: it comes before the phase above it. List them in order.")
+        phases[start] = {**weights, **phase.weights}
+    return {start: each for start, each in phases.items() if start < tokens}
+
+
+def epochs_per_source(tokens: int, sizes: Mapping[str, int], phases: Mapping[int, BySource]) -> dict[str, float]:
+    epochs = {source: 0.0 for source, size in sizes.items() if size}
+    for start, stop in itertools.pairwise([*phases, tokens]):
+        if not (weighted := sum(size * phases[start][source] for source, size in sizes.items())):
+            raise Mistake("pretrain.phases: a phase gives the weight 0 to every source that has tokens.")
+        for source in epochs:
+            epochs[source] += (stop - start) * phases[start][source] / weighted
+    return epochs
+
+
+def _budget(settings: Pretrain, wanted: int, sizes: Mapping[str, int], weights: BySource) -> int:
+    """The most tokens, up to `wanted`, that repeat no source too often. A trained model gets one pass."""
+    low, high = 1, wanted
+    while low < high:
+        tokens = (low + high + 1) // 2
+        epochs = epochs_per_source(tokens, sizes, phases_by_token(settings, weights, tokens))
+        fits = max(epochs.values()) <= (1 if settings.origin else MAX_EPOCHS)
+        low, high = (tokens, high) if fits else (low, tokens - 1)
+    return low
+
+
+def pretraining_schedule(
+    settings: Pretrain, architecture: Architecture, sizes: Mapping[str, int], weights: BySource
+) -> tuple[Schedule, dict[int, BySource]]:
+    """The schedule, and the sources' weights by the sequence from which they hold. `sizes` are in tokens."""
+    optimal = TOKENS_PER_PARAMETER * architecture.matrix_parameters
+    tokens = settings.tokens or _budget(settings, optimal, sizes, weights)
+    # The best batch grows with the root of the budget. Past the usual budget it stays, so that a run can be extended.
+    batch_tokens = settings.batch_tokens or 2 ** round(math.log2(3 * math.sqrt(min(tokens, optimal))))
+    context = training_context(settings, architecture)
+    batch_size = max(1, batch_tokens // context)
+    step_tokens = batch_size * context
+    steps = math.ceil(tokens / step_tokens) if settings.tokens else max(1, tokens // step_tokens)
+    phases = {start // step_tokens: each for start, each in phases_by_token(settings, weights, tokens).items()}
+
+    optimizer = settings.optimizer or ("adamw" if settings.origin else "muon")
+    rates = _rates(optimizer, architecture)
+    fresh = not settings.origin
+    schedule = Schedule(
+        steps=steps,
+        batch_size=batch_size,
+        optimizer=optimizer,
+        learning_rate=settings.learning_rate or _rounded(rates["matrix"] / (1 if fresh else 10)),
+        relative_rates=_relative(rates) if fresh else _relative_when_trained(optimizer, architecture),
+        weight_decay=_weight_decay(settings, optimizer, architecture),
+        warmup_steps=0 if fresh and optimizer == "muon" else min(steps // 20, 200),
+        decay=None if settings.schedule == "cosine" else 0.4,
+        pretraining=True,
+        changes=tuple(done + 1 for done in phases if done),
+    )
+    return schedule, {done * batch_size: each for done, each in phases.items()}
+
+
+def _relative(rates: Mapping[str, float]) -> dict[str, float]:
+    return {role: _rounded(rate / rates["matrix"]) for role, rate in rates.items() if role != "matrix"}
+
+
+def _relative_when_trained(optimizer: str, architecture: Architecture) -> dict[str, float]:
+    """A trained model's embeddings may have any scale, so everything outside Muon gets AdamW's one rate."""
+    plain = _rates("adamw", architecture)["matrix"]
+    return _relative(
+        dict.fromkeys(("embedding", "head", "vector"), plain) | {"matrix": _rates(optimizer, architecture)["matrix"]}
+    )
+
+
+def finetuning_schedule(settings: Finetune, architecture: Architecture, examples: int) -> Schedule:
+    batch_size, optimizer = min(settings.batch_size, examples), settings.optimizer or "adamw"
+    steps = math.ceil(settings.epochs * examples / batch_size)
+    relative = _relative_when_trained(optimizer, architecture)
+    rate = 1e-3 * min(1, _TUNED_WIDTH / architecture.width) ** 1.5 / relative["head"]
+    return Schedule(
+        steps=steps,
+        batch_size=batch_size,
+        optimizer=optimizer,
+        learning_rate=settings.learning_rate or _rounded(rate),
+        relative_rates=relative,
+        weight_decay=_weight_decay(settings, optimizer, architecture),
+        warmup_steps=steps // 20,
+        decay=0.95,
+    )
