@@ -48,8 +48,9 @@ def _config(arrangement: Arrangement, parameters: int, device: torch.device) -> 
         config["data_types"] = {"grad_accum_dtype": "fp32"}
     if arrangement.zero == 3:
         # By default it keeps up to a billion parameters gathered, and all small ones for good.
-        zero |= {"sub_group_size": 1 << 62, "stage3_max_reuse_distance": 0}
-        zero |= {"stage3_prefetch_bucket_size": min(parameters // 16, BUCKET)}
+        ahead = min(parameters // 16, 10 * BUCKET)
+        zero |= {"sub_group_size": 1 << 62, "stage3_max_reuse_distance": 0, "stage3_max_live_parameters": ahead}
+        zero |= {"stage3_prefetch_bucket_size": min(ahead, BUCKET)}
         zero |= {"stage3_param_persistence_threshold": min(parameters // 1000, 100_000)}
     elif not arrangement.offload and arrangement.zero > sums_in_fp32:  # wherever it lets us
         zero["compute_grad_norm"] = False  # we take the norm ourselves, and its check of it makes the host wait
