@@ -1,4 +1,4 @@
-"""Encoding, scoring, generation and training, each beside Hugging Face's, on the same model and text.
+"""Encoding, scoring and generation, each beside Hugging Face's, on the same model and text.
 
 Usage: python benchmarks/model.py CORPUS.jsonl.gz
 """
@@ -22,8 +22,6 @@ from pfm_core.inference import generation, scoring
 from pfm_core.models.folder import save_model
 from pfm_core.models.settings import Shape
 from pfm_core.models.transformer import Transformer
-from pfm_core.objectives.causal import Causal
-from pfm_core.shards.packing import Rows
 from pfm_tokenizers import train_bpe
 
 
@@ -45,9 +43,10 @@ native, column = tokenizers.Tokenizer.from_str(tokenizer.definition), pa.array(t
 megabytes = column.nbytes / 1e6
 compare("Encoding", megabytes, "MB/s", lambda: tokenizer.encode_column(column), lambda: native.encode_batch_fast(texts))
 
-model = Transformer(Shape(layers=4, width=256, context=256).architecture("1m", 8192), tokenizer).initialise(0)
+torch.manual_seed(0)
+model = Transformer(Shape(layers=4, width=256, context=256).architecture("1m", 8192), tokenizer).eval()
 with tempfile.TemporaryDirectory() as folder:
-    save_model(model, model.state_dict(), folder)
+    save_model(model, folder)
     peer = transformers.AutoModelForCausalLM.from_pretrained(folder)
     peer_tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
 
@@ -72,14 +71,3 @@ def peer_scoring():
 
 
 compare("Perplexity", len(passages), "texts/s", lambda: scoring.surprise(model, passages), peer_scoring)
-
-ids = tokenizer.encode_column(column[:100]).values.to_numpy()[: 16 * 256].reshape(16, 256).astype(np.int64)
-objective, rows = Causal(model, None), Rows(ids, np.zeros(ids.shape, bool), np.roll(ids, -1))
-halves = slice(0, 8), slice(8, 16)
-compare(
-    "Forward and backward",
-    ids.size,
-    "tokens/s",
-    lambda: [objective(rows.take(half))["cross_entropy"].backward() for half in halves],
-    lambda: [peer(x := torch.from_numpy(ids[half]), labels=x, use_cache=False).loss.backward() for half in halves],
-)

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import IO, Any
 
 import fsspec
-import platformdirs
 import xxhash
 
 from pfm_core.errors import Mistake
@@ -44,6 +43,8 @@ def filesystem(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
 
 def cache_folder() -> Path:
     """The user's cache for what belongs to no workspace."""
+    import platformdirs
+
     return platformdirs.user_cache_path("pfm", ensure_exists=True)
 
 

@@ -1,4 +1,5 @@
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -13,6 +14,7 @@ _CACHE = tempfile.TemporaryDirectory(prefix="pfm-tests-")
 os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "huggingface"))
 os.environ |= {"XDG_CACHE_HOME": _CACHE.name, "PREFECT_HOME": f"{_CACHE.name}/prefect", "HF_HUB_OFFLINE": "1"}
 os.environ.pop("PREFECT_API_URL", None)
+os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # for the processes that tests start
 
 settings.register_profile("pfm", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("pfm")
@@ -54,3 +56,12 @@ def engines(ui):
 
     with embedded_ray():
         yield
+
+
+@pytest.fixture(scope="session")
+def isolate():
+    """The start of a command that runs in a network namespace of its own."""
+    command = ["unshare", "--map-root-user", "--net"]
+    if not (shutil.which("unshare") and shutil.which("ip")) or subprocess.run([*command, "true"]).returncode:
+        pytest.skip("cannot make a network namespace")
+    return command

@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+import time
 
 import numpy as np
 import yaml
@@ -86,3 +87,14 @@ def curated(store, folder, parts, settings=None, partitions=2, limit=0):
         rows = group.pieces[0][0].rows
         pieces.append(Piece("source", name, rows, receipt["kept"], receipt["kept_bytes"], receipt["verdicts"]))
     return pieces
+
+
+def wait_for(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def logged_steps(recipe):
+    return sum(log.read_bytes().count(b"\n") for log in recipe.parent.glob("workspace/pretrain/*/metrics.jsonl"))

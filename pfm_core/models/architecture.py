@@ -1,5 +1,6 @@
 """Everything that tells one Transformer from another, apart from its weights."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -42,7 +43,7 @@ class Architecture:
     @property
     def embedding_scale(self) -> float:
         """How large a new model's embeddings are. If they serve as the head too, they must give small logits."""
-        return 0.05 if self.tied else 1.0
+        return 0.56 / math.sqrt(self.width) if self.tied else 0.3
 
     @property
     def training_flops_per_token(self) -> int:

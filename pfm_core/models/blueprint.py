@@ -1,5 +1,6 @@
 """A model whose weights are made or read one at a time, so that under ZeRO 3 no rank needs them all."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -53,4 +54,4 @@ def _initial_std(architecture: Architecture, name: str) -> float:
         return architecture.embedding_scale
     if name.endswith(".out.weight"):
         return 0
-    return float(architecture.width**-0.5)
+    return 0.4 / math.sqrt(architecture.width)

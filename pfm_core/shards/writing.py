@@ -31,17 +31,23 @@ def write_shard(store: Store, piece: Piece, tokenizer: Tokenizer) -> dict[str, A
         return receipt
 
     tokens = tokenizer.encode_column(train["text"].combine_chunks())
-    starts = tokens.offsets.to_numpy()
-    cuts = [0, *np.flatnonzero(np.diff(starts[:-1] // ROW_GROUP_TOKENS)) + 1, len(train)]
-    narrow = pa.list_(pa.uint16() if tokenizer.vocab_size <= 1 << 16 else pa.uint32())
-    table = train.select(["id", "row"]).append_column("tokens", tokens.cast(narrow))
+    content, row_groups = token_parquet(train.select(["id", "row"]), tokens, tokenizer.vocab_size)
+    return receipt | {"row_groups": row_groups, "shard": store.put_bytes("shards", content)}
 
-    sink = pa.BufferOutputStream()
+
+def token_parquet(documents: pa.Table, tokens: pa.Array, vocab_size: int) -> tuple[bytes, list[list[int]]]:
+    """The documents' columns with their tokens, and how many documents and tokens each row group has."""
+    starts = tokens.offsets.to_numpy()
+    cuts = [0, *np.flatnonzero(np.diff(starts[:-1] // ROW_GROUP_TOKENS)) + 1, len(documents)]
+    narrow = pa.list_(pa.uint16() if vocab_size <= 1 << 16 else pa.uint32())
+    table = documents.append_column("tokens", tokens.cast(narrow))
+
+    sink, row_groups = pa.BufferOutputStream(), []
     encoding = {"tokens.list.element": "BYTE_STREAM_SPLIT"}
     with pq.ParquetWriter(
         sink, table.schema, compression="zstd", use_dictionary=False, column_encoding=encoding
     ) as writer:
         for start, stop in itertools.pairwise(cuts):
             writer.write_table(table[start:stop], row_group_size=stop - start)
-            receipt["row_groups"].append([int(stop - start), int(starts[stop] - starts[start])])
-    return receipt | {"shard": store.put_bytes("shards", sink.getvalue().to_pybytes())}
+            row_groups.append([int(stop - start), int(starts[stop] - starts[start])])
+    return sink.getvalue().to_pybytes(), row_groups

@@ -25,10 +25,10 @@ def _rates(optimizer: str, architecture: Architecture) -> dict[str, float]:
     """For a new model. Muon's steps have the same spectral norm at any width, so its rate stays."""
     narrower = _TUNED_WIDTH / architecture.width
     return {
-        "matrix": 0.015 if optimizer == "muon" else _rounded(3e-3 * narrower**0.75),
-        "embedding": 0.3 * architecture.embedding_scale,
-        "head": 0.009 * narrower**0.5,
-        "vector": 0.009 * narrower**0.5,
+        "matrix": 0.02 if optimizer == "muon" else _rounded(3e-3 * narrower**0.75),
+        "embedding": architecture.embedding_scale / 3,
+        "head": 0.006 * narrower**0.5,
+        "vector": 0.02 * narrower**0.5,
     }
 
 
@@ -111,7 +111,7 @@ def pretraining_schedule(
         relative_rates=_relative(rates) if fresh else _relative_when_trained(optimizer, architecture),
         weight_decay=_weight_decay(settings, optimizer, architecture),
         warmup_steps=0 if fresh and optimizer == "muon" else min(steps // 20, 200),
-        decay=None if settings.schedule == "cosine" else 0.4,
+        decay=None if settings.schedule == "cosine" else 0.5,
         pretraining=True,
         changes=tuple(done + 1 for done in phases if done),
     )

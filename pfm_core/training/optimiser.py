@@ -12,7 +12,7 @@ from pfm_core.models.head import Head
 from pfm_core.training import muon
 from pfm_core.training.schedule import Schedule
 
-BETAS, EPSILON = (0.8, 0.95), 1e-10
+BETAS, EPSILON = (0.8, 0.99), 1e-10
 OUTLIER = 8  # times the typical norm of the gradient
 SETTLING = 20  # updates, before there is a typical norm
 
@@ -26,9 +26,9 @@ class Slice:
 
 
 def roles_of(module: nn.Module) -> dict[str, str]:
-    """Each parameter's kind, which decides its optimiser and rate. A tied embedding counts as the head."""
+    """Each parameter's kind, which decides its optimiser and rate. A tied head counts as the embedding."""
     kinds: dict[Tensor, str] = {}
-    for role, kind in (("embedding", nn.Embedding), ("head", Head)):
+    for role, kind in (("head", Head), ("embedding", nn.Embedding)):
         kinds |= {each.weight: role for each in module.modules() if isinstance(each, kind)}
     return {name: kinds.get(each, "matrix" if each.ndim == 2 else "vector") for name, each in module.named_parameters()}
 

@@ -40,4 +40,4 @@ class Schedule:
 
     def momentum_at(self, step: int) -> float:
         """Muon's. Early gradients are soon out of date."""
-        return min(0.95, 0.85 + step / 10_000)
+        return min(0.95, 0.85 + step / 2500)

@@ -108,7 +108,7 @@ class Pretrain(Training):
     batch_tokens: Count | None = None
     """Tokens in a step, rounded down to whole sequences; by default it grows with `tokens`, up to 20 per parameter."""
     schedule: Literal["wsd", "cosine"] = "wsd"
-    """`wsd` holds the rate, and lets it fall in a line over the last 40% of the steps."""
+    """`wsd` holds the rate, and lets it fall in a line over the second half of the steps."""
     phases: list[Phase] = []
     """Changes of the mixture, in order."""
 

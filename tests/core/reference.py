@@ -18,10 +18,8 @@ def newton_schulz(matrix):
     return x
 
 
-def relative_rate(name, tied):
-    if name == "embedding.weight":
-        return ranks.RELATIVE["head" if tied else "embedding"]
-    return ranks.RELATIVE["head"] if name == "head.weight" else ranks.RELATIVE["vector"] if "norm" in name else 1
+def relative_rate(name):
+    return ranks.RELATIVE.get("vector" if "norm" in name else name.removesuffix(".weight"), 1)
 
 
 @functools.cache
@@ -32,11 +30,11 @@ def reference(optimizer="muon", tied=True, steps=8, left_out=()):
     hidden = [name for name in parameters if name.startswith("blocks") and "norm" not in name]
     momenta = {name: torch.zeros_like(parameters[name]) for name in hidden if optimizer == "muon"}
     groups = [
-        {"params": [each], "weight_decay": 0.1 * (name in hidden), "relative": relative_rate(name, tied)}
+        {"params": [each], "weight_decay": 0.1 * (name in hidden), "relative": relative_rate(name)}
         for name, each in parameters.items()
         if name not in momenta
     ]
-    adam, losses = torch.optim.AdamW(groups, betas=(0.8, 0.95), eps=1e-10), {}
+    adam, losses = torch.optim.AdamW(groups, betas=(0.8, 0.99), eps=1e-10), {}
     for step in sorted(set(range(1, steps + 1)) - set(left_out)):
         states, targets = scored_states(model, ranks.Ragged(model).prepare(range(5 * step - 5, 5 * step))[0])
         loss = F.cross_entropy(states @ model.head.weight.T, targets)

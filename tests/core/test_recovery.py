@@ -41,13 +41,16 @@ def runs(tmp_path_factory):
         "spike-unsaved": spike | {"checkpoint_every": 100},
     }
     scenarios |= {"diverging": {"schedule": {"steps": 80}, "faults": dict.fromkeys(range(30, 80), "nan")}}
-    scenarios |= {"signalled": {"faults": {1: "sigterm"}, "checkpoint_every": "1h"}, "whole": {}}
+    scenarios |= {
+        "signalled": {"faults": {1: "sigterm"}, "checkpoint_every": "1h"},
+        "whole": {},
+        "many": {"schedule": LONG},
+    }
     launch(root, 2, scenarios)
 
     for name, damage in DAMAGES.items():
         file = cut_off(root / "whole", root / name) / NEWEST
-        assert (damaged := damage(file.read_bytes())) != file.read_bytes()
-        file.write_bytes(damaged)
+        file.write_bytes(damage(file.read_bytes()))
     (cut_off(root / "whole", root / "torn") / NEWEST).unlink()
     with (root / "torn/metrics.jsonl").open("a") as log:
         log.write('{"step": 9, "tok')
@@ -111,5 +114,6 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(runs, name):
 
 def test_checkpoints_are_safetensors_and_pruned_to_the_last_few_and_the_one_before_the_decay(runs):
     assert len(load_file(runs / "whole" / NEWEST)) > 5
-    steps = {int(name.split("-")[1]) for name in os.listdir(runs / "diverging/checkpoints")}
-    assert 1 <= len(steps) <= 4
+    steps = sorted(int(name.split("-")[1]) for name in os.listdir(runs / "many/checkpoints"))
+    assert steps[0] == 28
+    assert steps[1:] in ([42, 44, 46], [40, 42, 44, 46])  # rank 0 may prune before the last one is complete

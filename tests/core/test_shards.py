@@ -1,4 +1,5 @@
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -11,13 +12,14 @@ from pfm_core.shards.packing import IGNORE
 from samples import curated, stories
 
 CONTEXT, BOS, EOS = 16, 1000, 1001
-SOURCES = {"large": stories(150, seed=1), "small": stories(40, seed=2)}
+SOURCES = {"large": stories(600, seed=1), "small": stories(40, seed=2)}
 
 
 @pytest.fixture
 def mixture(tmp_path, tokenizer, monkeypatch):
     monkeypatch.setattr(writing, "ROW_GROUP_TOKENS", 500)
-    monkeypatch.setattr(stream, "WINDOW", 4)
+    monkeypatch.setattr(stream, "WINDOW_TOKENS", 4000)
+    monkeypatch.setattr(stream, "LANES", 4)
     store, groups = Store(str(tmp_path)), []
     for source, texts in SOURCES.items():
         [piece] = curated(store, tmp_path, [texts])
@@ -25,14 +27,19 @@ def mixture(tmp_path, tokenizer, monkeypatch):
         for number, (documents, tokens) in enumerate(receipt["row_groups"]):
             place = {"source": source, "shard": receipt["shard"], "row_group": number}
             groups.append(place | {"documents": documents, "tokens": tokens})
-    return lambda weights, seed=0: Mixture(store, pa.Table.from_pylist(groups), weights, CONTEXT, (BOS, EOS), seed)
+    listed = store.url(store.put("row_groups", pa.Table.from_pylist(groups)))
+
+    def make(weights, seed=0, later=()):
+        return Mixture(store, listed, {0: weights, **dict(later)}, CONTEXT, (BOS, EOS), seed)
+
+    return make
 
 
 def test_each_epoch_predicts_every_token_once_from_the_one_before(mixture, tokenizer):
     expected = Counter()
     for ids in map(tokenizer.encode, SOURCES["large"]):
         expected.update(zip([BOS, *ids], [*ids, EOS], strict=True))
-    one = mixture({"large": 1})
+    one = mixture({"large": 1, "small": 0})
     size = one.streams[0].epoch_size
     epochs = [one.rows(range(epoch * size, (epoch + 1) * size)) for epoch in range(2)]
     assert not np.array_equal(epochs[0].ids, epochs[1].ids)
@@ -55,6 +62,33 @@ def test_a_sequence_depends_only_on_the_seed_and_its_place(mixture):
 def test_a_source_is_drawn_by_size_times_weight_and_in_order(mixture):
     mixed = mixture({"large": 1, "small": 2.5})
     large, small = mixed.streams
-    drawn = [index for source, index in map(mixed.locate, range(1000)) if source is small]
+    drawn = [index for source, index in map(mixed.locate, range(1000)) if source == 1]
     assert drawn == list(range(len(drawn)))
     assert len(drawn) == pytest.approx(1000 * 2.5 * small.tokens / (2.5 * small.tokens + large.tokens), abs=3)
+
+
+def test_a_phase_changes_the_shares_and_each_source_goes_on_where_it_was(mixture):
+    even = {"large": 1, "small": 1}
+    mixed = mixture(even, later={300: {"large": 0, "small": 1}, 400: {"large": 1, "small": 30}})
+    located = [mixed.locate(place) for place in range(1000)]
+    assert located[:300] == [mixture(even).locate(place) for place in range(300)]
+    assert {source for source, _ in located[300:400]} == {1}
+    large, small = mixed.streams
+    share = 30 * small.tokens / (30 * small.tokens + large.tokens)
+    assert sum(source for source, _ in located[400:]) == pytest.approx(600 * share, abs=2)
+    for stream_number in (0, 1):
+        drawn = [index for source, index in located if source == stream_number]
+        assert drawn == list(range(len(drawn)))
+
+
+def test_a_rank_reads_only_the_row_groups_of_its_lanes(mixture):
+    def row_groups_read(share):
+        mixed = mixture({"large": 1, "small": 0})
+        with mock.patch.object(stream.Stream, "_read", autospec=True, side_effect=stream.Stream._read) as read:
+            for first in range(0, mixed.streams[0].epoch_size - 16, 16):
+                places = mixed.by_lane(range(first, first + 16))
+                assert sorted(places) == list(range(first, first + 16))
+                mixed.rows(places[share])
+        return read.call_count
+
+    assert row_groups_read(slice(4, 8)) < 0.4 * row_groups_read(slice(None))

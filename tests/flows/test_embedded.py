@@ -2,11 +2,9 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
-import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from samples import TINY_MODEL, pfm, read_jsonl, states, stories, write_jsonl, write_recipe
+from pfm_core.training import history
+from samples import TINY_MODEL, logged_steps, pfm, read_jsonl, states, stories, wait_for, write_jsonl, write_recipe
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +31,7 @@ def environment(tmp_path):
 @pytest.fixture
 def recipe(tmp_path):
     write_jsonl(tmp_path / "data/a.jsonl", stories(300))
-    pretrain = {"model": TINY_MODEL, "tokens": "100k", "batch_tokens": 256, "checkpoint_every": 20, "workers": 2}
+    pretrain = {"model": TINY_MODEL, "tokens": "200k", "batch_tokens": 256, "checkpoint_every": 20, "workers": 2}
     return write_recipe(tmp_path, sources={"web": "data"}, tokenizer={"vocab_size": 350}, pretrain=pretrain)
 
 
@@ -45,21 +44,15 @@ def survivors(environment):
     return found
 
 
-def wait_for(condition, seconds=240):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def start(recipe, environment, *arguments):
     command = [sys.executable, "-m", "pfm_flows", "run", recipe, "--json", *arguments]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(command, env=environment, text=True, start_new_session=True, **pipes)
 
 
-def logged_steps(recipe):
-    return sum(log.read_bytes().count(b"\n") for log in recipe.parent.glob("workspace/pretrain/*/metrics.jsonl"))
+def saved_steps(recipe):
+    [folder] = recipe.parent.glob("workspace/pretrain/*")
+    return max(history.checkpoints(str(folder)))
 
 
 def test_an_interrupted_run_leaves_no_process_and_finishes_as_if_undisturbed(recipe, environment):
@@ -70,16 +63,27 @@ def test_an_interrupted_run_leaves_no_process_and_finishes_as_if_undisturbed(rec
     assert run.returncode == 130
     assert survivors(environment) == []
 
+    assert saved_steps(recipe) == logged_steps(recipe)
+
+    run = start(recipe, environment)
+    wait_for(lambda: logged_steps(recipe) > 130)
+    for process in [psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]:
+        with suppress(psutil.Error):
+            process.terminate()  # as a scheduler does
+    assert "Traceback" not in run.communicate(timeout=90)[1]
+    assert saved_steps(recipe) == logged_steps(recipe) < 300
+    wait_for(lambda: not survivors(environment), seconds=10)
+
     write_jsonl(recipe.parent / "data/late.jsonl", stories(50, seed=9))
     run = start(recipe, environment)
-    wait_for(lambda: logged_steps(recipe) > 200)
+    wait_for(lambda: logged_steps(recipe) > 400)
     run.kill()
     run.communicate()
     wait_for(lambda: not survivors(environment), seconds=10)
 
     resumed = json.loads(pfm("run", recipe, "--json", env=environment).stdout)["stages"]
     assert resumed["ingest"]["stats"]["documents_out"] == 300
-    assert resumed["pretrain"]["stats"]["resumed_from_step"] >= 180
+    assert resumed["pretrain"]["stats"]["resumed_from_step"] >= 360
     assert states(json.loads(pfm("plan", recipe, "--json", env=environment).stdout))["ingest"] == "pending"
 
     (recipe.parent / "data/late.jsonl").unlink()
@@ -125,10 +129,7 @@ def test_a_mistake_in_a_stage_is_one_message(recipe, environment):
     assert states(json.loads(done.stdout))["ingest"] == "failed"
 
 
-def test_the_engines_stay_on_this_machine(recipe, environment, tmp_path):
-    isolate = ["unshare", "--map-root-user", "--net"]
-    if not (shutil.which("unshare") and shutil.which("ip")) or subprocess.run([*isolate, "true"]).returncode:
-        pytest.skip("cannot make a network namespace")
+def test_the_engines_stay_on_this_machine(recipe, environment, isolate, tmp_path):
     watch = [sys.executable, "-P", Path(__file__).with_name("recorder.py"), tmp_path / "seen.json"]
     command = [*isolate, *watch, sys.executable, "-m", "pfm_flows", "run", recipe, "--set", "pretrain.tokens=10k"]
     assert subprocess.run(command, env=environment, timeout=400).returncode == 0

@@ -1,0 +1,46 @@
+"""pfm's trainer, with the defaults that a recipe gets."""
+
+import json
+import statistics
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import pfm_core
+from pfm_core.models.blueprint import Blueprint
+from pfm_core.objectives.causal import Causal
+from pfm_core.training.defaults import new_architecture, pretraining_schedule
+from pfm_core.training.loop import Trainer
+from pfm_core.training.pulse import Pulse
+from pfm_core.training.ranks import local_device
+from pfm_core.training.settings import Pretrain
+
+
+@dataclass
+class Result:
+    stats: dict
+    loss: float | None
+    tokens_per_second: float
+
+
+def steady_rate(folder):
+    """Tokens per second over the second half of a run."""
+    log = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+    middle, last = statistics.median_low(range(len(log))), log[-1]
+    return (last["tokens"] - log[middle]["tokens"]) / (last["seconds"] - log[middle]["seconds"])
+
+
+def train(corpus, vocab_size=None, score=True, **settings):
+    torch.compiler.reset()
+    settings = Pretrain(**settings)
+    architecture = new_architecture(settings, 0, vocab_size or corpus.tokenizer.vocab_size)
+    schedule, _ = pretraining_schedule(settings, architecture, corpus.sizes, {"all": 1})
+    start = Blueprint.new(architecture, corpus.tokenizer, seed=0)
+    with tempfile.TemporaryDirectory() as folder:
+        objective = Causal(start.model, corpus.mixture(architecture.context))
+        _, stats = Trainer(objective, start.weights, schedule, settings, folder, Pulse()).train()
+        device = local_device()
+        loss = corpus.loss(pfm_core.load(folder).to(device), architecture.context, device) if score else None
+        return Result(stats, loss, steady_rate(folder))
