@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -18,9 +17,10 @@ from samples import logged_steps, wait_for
 def lend_a_node(recipe, address):
     wait_for(lambda: logged_steps(recipe) > 20)
     command = [Path(sys.executable).with_name("ray"), "start", "--address", address, "--num-cpus", "1", "--block"]
-    node = psutil.Popen(command, stdout=subprocess.DEVNULL)
+    several = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+    node = psutil.Popen([*command, "--node-ip-address", "127.0.0.1"], env=several, stdout=sys.stderr)
     try:
-        wait_for(lambda: len(list(recipe.parent.glob("workspace/pretrain/*/checkpoints/*-of-2"))) > 1)
+        wait_for(lambda: len(list(recipe.parent.glob("workspace/pretrain/*/checkpoints/*-of-2"))) > 1, 100)
     finally:
         for process in [node, *node.children(recursive=True)]:
             with suppress(psutil.Error):

@@ -130,6 +130,7 @@ def supervised(engines, tmp_path):
         schedule = Schedule(9, 1, "muon", 1, 0, 0, None)
         arguments = {"placement": Placement(**placement), "schedule": schedule, "folder": tmp_path}
         with Cluster("local") as cluster, Terminal(tmp_path / "log") as terminal:
+            terminal.begin("pretrain")
             return supervise(cluster, f"faults:{function}", arguments, None, terminal)[1]
 
     return run
