@@ -6,7 +6,7 @@ from datetime import timedelta
 from pfm_core.corpus.settings import C4, Dedup, Filter, Quality, Source
 from pfm_core.models.settings import Shape
 from pfm_core.tasks.settings import Evaluate, TaskFile
-from pfm_core.training.settings import Finetune, Pretrain, Training
+from pfm_core.training.settings import Finetune, Phase, Pretrain, Training
 from pfm_flows.recipe import Cluster, Recipe, Tokenizer
 
 INTRODUCTION = """\
@@ -29,6 +29,7 @@ SECTIONS = [
     ("`tokenizer`", Tokenizer, ()),
     ("`pretrain`", Pretrain, (Training,)),
     ("`pretrain.model`", Shape, ()),
+    ("`pretrain.phases`", Phase, ()),
     ("`finetune.NAME`", Finetune, (Training, TaskFile)),
     ("`evaluate.NAME`", Evaluate, (TaskFile,)),
     ("Also in `pretrain` and `finetune.NAME`", Training, ()),

@@ -10,6 +10,7 @@ from torch.nn.attention import varlen
 
 from pfm_core.devices import send
 from pfm_core.models.architecture import Architecture
+from pfm_core.models.norm import RMSNorm
 
 _CPU_QUERIES = 256  # at a time, which spares a CPU most of the scores above the diagonal
 
@@ -133,7 +134,7 @@ class Attention(nn.Module):
         self.key = nn.Linear(width, architecture.kv_heads * self.head_width, bias)
         self.value = nn.Linear(width, architecture.kv_heads * self.head_width, bias)
         self.out = nn.Linear(architecture.heads * self.head_width, width, bias)
-        norm = nn.RMSNorm if architecture.qk_norm else nn.Identity
+        norm = RMSNorm if architecture.qk_norm else nn.Identity
         self.query_norm = norm(self.head_width, architecture.norm_eps)
         self.key_norm = norm(self.head_width, architecture.norm_eps)
 

@@ -10,11 +10,11 @@ from pfm_core.models.architecture import rows_of_logits
 
 def loss_and_gradients(states: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The summed cross-entropy of some rows, and its gradients for `states` and `weight`."""
-    log_chances = (states @ weight.T).log_softmax(-1, dtype=torch.float32)
-    picked = log_chances.gather(1, targets[:, None])
-    # The gradient for the logits is the chances, less 1 at the target. That is subtracted before rounding.
-    slopes = log_chances.exp_().to(states.dtype).scatter_(1, targets[:, None], (picked.exp() - 1).to(states.dtype))
-    return -picked.sum(), slopes @ weight, slopes.T @ states
+    slopes = (states @ weight.T).softmax(-1)  # the gradient for the logits is the chances, less 1 at the target
+    at_target = torch.arange(len(targets), device=targets.device), targets
+    chances = slopes[at_target]
+    slopes[at_target] = chances - 1
+    return -chances.float().clamp(min=torch.finfo().tiny).log().sum(), slopes @ weight, slopes.T @ states
 
 
 class _CrossEntropy(torch.autograd.Function):

@@ -9,11 +9,12 @@ from pfm_core.devices import send
 from pfm_core.models.architecture import Architecture
 from pfm_core.models.attention import Attention, KVCache, Layout
 from pfm_core.models.head import Head
+from pfm_core.models.norm import RMSNorm
 from pfm_tokenizers import Tokenizer
 
 
 def _norm(architecture: Architecture) -> nn.Module:
-    norm = nn.RMSNorm if architecture.norm == "rms" else nn.LayerNorm
+    norm = RMSNorm if architecture.norm == "rms" else nn.LayerNorm
     return norm(architecture.width, architecture.norm_eps)
 
 

@@ -15,7 +15,7 @@ BUCKET = 50_000_000  # elements that ZeRO reduces or gathers at once; by default
 _RUNTIME_BYTES = {"cpu": 6e8, "gpu": 2e9}  # of a worker with no model
 _USABLE = 0.9  # of the memory
 _BEST_TOKENS = {"cpu": 2048, "gpu": 65536}  # in a micro-batch: more would not be faster
-_BF16_CPU_WIDTH = 128  # narrower models gain nothing
+_BF16_CPU_WIDTH = 128  # a narrower model trains in moments, so it may as well be exact
 _COMPILE_SECONDS = 120  # shorter runs lose more by compiling than they gain
 
 

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+_MOMENTUM = 0.95
 _QUINTIC, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 _STACK_ELEMENTS = 1 << 26  # the most that a rank orthogonalises at once, unless one matrix has more
 
@@ -42,10 +43,10 @@ class Stack:
         self._received = [[held[name] for name in owned[rank]] for held in lengths]  # [rank, matrix]
         self.momentum = like.new_zeros(sum(self.lengths))
 
-    def direction(self, gradient: Tensor, momentum: float, taken: Tensor, like: Tensor) -> Tensor:
+    def direction(self, gradient: Tensor, taken: Tensor, like: Tensor) -> Tensor:
         """Our slices of the update, end to end, given those of the gradient. A `taken` of 0 changes no state."""
-        self.momentum.lerp_(gradient, (1 - momentum) * taken)
-        slices = gradient.lerp_(self.momentum, momentum).to(like)  # Nesterov's look ahead
+        self.momentum.lerp_(gradient, (1 - _MOMENTUM) * taken)
+        slices = gradient.lerp_(self.momentum, _MOMENTUM).to(like)  # Nesterov's look ahead
         if self.ranks == 1:
             return orthogonalise(slices.view(-1, *self.shape)).flatten().to(gradient)
         by_rank, by_matrix = self._received, [list(column) for column in zip(*self._received, strict=True)]

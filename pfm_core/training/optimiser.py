@@ -75,7 +75,7 @@ class Optimiser:
         divisor = torch.where(taken > 0, (norm / self.schedule.clip).clamp(min=1), torch.inf)
         for stack in self.stacks:
             gradient = torch.cat([gradients[name] for name in stack.names]).div_(divisor).nan_to_num_(0)
-            self._muon(stack, gradient, taken, step)
+            self._muon(stack, gradient, taken, rate)
         for role, names in self.adam_names.items():
             weights = [self.weights[name] for name in names]
             means, squares = ([self.state[f"{kind}:{name}"].values for name in names] for kind in ("mean", "square"))
@@ -111,9 +111,9 @@ class Optimiser:
         typical.lerp_(seen, 1 / (updates + 1).clamp(max=SETTLING))
         return (norm.isfinite() & (norm <= limit)).float()
 
-    def _muon(self, stack: muon.Stack, gradient: Tensor, taken: Tensor, step: int) -> None:
-        (rows, columns), rate = stack.shape, self.schedule.rate_at(step)
-        update = stack.direction(gradient, self.schedule.momentum_at(step), taken, self.like)
+    def _muon(self, stack: muon.Stack, gradient: Tensor, taken: Tensor, rate: float) -> None:
+        rows, columns = stack.shape
+        update = stack.direction(gradient, taken, self.like)
         update *= rate * max(1, rows / columns) ** 0.5 * taken
         weights = [self.weights[name] for name in stack.names]
         torch._foreach_mul_(weights, 1 - rate * self.schedule.weight_decay * taken)

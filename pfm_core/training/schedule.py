@@ -37,7 +37,3 @@ class Schedule:
             along = max(0, step - self.warmup_steps - 1) / max(1, self.steps - self.warmup_steps)
             falling = (1 + math.cos(math.pi * along)) / 2
         return self.learning_rate * min(step / (self.warmup_steps + 1), falling)
-
-    def momentum_at(self, step: int) -> float:
-        """Muon's. Early gradients are soon out of date."""
-        return min(0.95, 0.85 + step / 2500)

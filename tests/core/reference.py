@@ -46,7 +46,7 @@ def reference(optimizer="muon", tied=True, steps=8, left_out=()):
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), schedule.clip)
         assert step > 8 or norm > schedule.clip
 
-        rate, beta = schedule.rate_at(step), schedule.momentum_at(step)
+        rate, beta = schedule.rate_at(step), 0.95
         for group in adam.param_groups:
             group["lr"] = rate * group["relative"]
         adam.step()

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pfm_core.models import attention
 from pfm_core.models.blueprint import Blueprint
 from pfm_core.models.head import Head
+from pfm_core.models.norm import RMSNorm
 from pfm_core.models.settings import Shape
 from pfm_core.objectives.prediction import Prediction
 from pfm_core.shards.packing import pack
@@ -117,3 +118,19 @@ def test_a_new_model_starts_as_the_identity_with_a_padded_vocabulary(tokenizer):
     ids = torch.arange(20)[None]
     assert torch.equal(model.states(ids), model.norm(model.embedding(ids)))
     assert (tokenizer.vocab_size, model.head.out_features) == (400, 448)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01)])
+def test_our_rms_norm_equals_that_of_torch(dtype, tolerance):
+    torch.manual_seed(0)
+    x, slope = torch.randn(2, 3, 50, 4, 24) + 1
+    x[0, 0] = 0
+    ours, theirs = RMSNorm(24, 1e-3, dtype=dtype), torch.nn.RMSNorm(24, 1e-3)
+    ours.weight.data.copy_(torch.nn.init.normal_(theirs.weight))
+
+    def outputs(norm, x):
+        y = norm(x.requires_grad_())
+        return y, *torch.autograd.grad(y, (x, norm.weight), slope.to(y.dtype))
+
+    for found, expected in zip(outputs(ours, x.to(dtype)), outputs(theirs, x), strict=True):
+        assert (found - expected).norm() < tolerance * expected.norm()
