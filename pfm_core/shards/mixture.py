@@ -1,11 +1,8 @@
 """Interleave sources so that any step's batch is found without replaying the steps before it."""
 
-import bisect
 from collections.abc import Iterator, Mapping, Sequence
-from fractions import Fraction
 
 import numpy as np
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from pfm_core import storage
@@ -15,29 +12,18 @@ from pfm_core.shards.stream import BOUNDARY, PADDING, Stream
 
 Phases = Mapping[int, Mapping[str, float]]  # the sources' weights, by the place from which they hold
 
+_WHOLE = 1 << 31  # rates are fractions of this, so that places are worked out exactly, in 64 bits
 
-class _Phase:
+
+def _rates(shares: Sequence[float]) -> list[int]:
     """Each source in turn takes its share of the places that the sources before it left."""
+    return [round(share and _WHOLE * share / sum(shares[index:])) for index, share in enumerate(shares)]
 
-    def __init__(self, shares: Sequence[Fraction], drawn: Sequence[int]) -> None:
-        self.rates = [share and share / sum(shares[index:]) for index, share in enumerate(shares)]
-        self.drawn = drawn  # from each source, before this phase
 
-    def drawn_before(self, place: int) -> list[int]:
-        counts = []
-        for rate, earlier in zip(self.rates, self.drawn, strict=True):
-            taken = place * rate.numerator // rate.denominator
-            counts.append(earlier + taken)
-            place -= taken
-        return counts
-
-    def locate(self, place: int) -> tuple[int, int]:
-        for source, rate in enumerate(self.rates):
-            taken, rest = divmod(place * rate.numerator, rate.denominator)
-            if rest + rate.numerator >= rate.denominator:
-                return source, self.drawn[source] + taken
-            place -= taken
-        raise AssertionError("the last source with a share takes every place that is left")
+def _taken(places: Array, rates: Array) -> Array:
+    """How many of so many places a source takes."""
+    high, low = np.divmod(places, _WHOLE)
+    return np.asarray(high * rates + low * rates // _WHOLE)
 
 
 class Mixture:
@@ -49,45 +35,49 @@ class Mixture:
         self.context, (self.bos_id, self.eos_id) = context, ends
         with storage.open_file(row_groups) as file:
             table = pq.ParquetFile(file, read_dictionary=["source", "shard"]).read(use_threads=False)
-        sources = sorted(table["source"].unique().to_pylist())
-        rest = table.drop_columns("source")
-        self.streams = [Stream(store, s, rest.filter(pc.equal(table["source"], s)), context, seed) for s in sources]
+        column = table["source"].combine_chunks()
+        sources = sorted((name, code) for code, name in enumerate(column.dictionary.to_pylist()))
+        lengths = (table["tokens"].to_numpy() + table["documents"].to_numpy()).astype(np.int32)
+        self.streams = []
+        for name, code in sources:
+            rows = np.flatnonzero(column.indices.to_numpy() == code)
+            self.streams.append(Stream(store, name, table, rows, lengths[rows], context, seed))
 
-        self._starts = sorted(phases)
-        self._phases: list[_Phase] = []
-        drawn = [0] * len(sources)
-        for start, stop in zip(self._starts, [*self._starts[1:], 0], strict=True):
-            weights = (Fraction(phases[start][source]) for source in sources)
-            self._phases.append(_Phase([s.tokens * w for s, w in zip(self.streams, weights, strict=True)], drawn))
-            drawn = self._phases[-1].drawn_before(stop - start)
+        self._starts = np.array(sorted(phases))
+        shares = ([stream.tokens * phases[start][stream.source] for stream in self.streams] for start in sorted(phases))
+        self._rates = np.array([_rates(each) for each in shares]).T  # [source, phase]
+        self._drawn = np.zeros_like(self._rates)  # before each phase
+        left = np.diff(self._starts)
+        for rates, drawn in zip(self._rates, self._drawn, strict=True):
+            drawn[1:] = (taken := _taken(left, rates[:-1])).cumsum()
+            left -= taken
 
-    def locate(self, place: int) -> tuple[int, int]:
-        """The stream of the mixture's sequence number `place`, and its number in that stream."""
-        phase = bisect.bisect_right(self._starts, place) - 1
-        return self._phases[phase].locate(place - self._starts[phase])
+    def locate(self, places: Sequence[int]) -> Iterator[tuple[Stream, Array, Array]]:
+        """Each stream that has some of the sequences at `places`, with which of them, and their numbers in it."""
+        chosen, phases = np.arange(len(places)), np.searchsorted(self._starts, places, side="right") - 1
+        left = places - self._starts[phases]
+        for stream, rates, drawn in zip(self.streams, self._rates, self._drawn, strict=True):
+            taken = _taken(left, rates[phases])
+            if (ours := _taken(left + 1, rates[phases]) > taken).any():
+                yield stream, chosen[ours], (drawn[phases] + taken)[ours]
+            chosen, phases, left = chosen[~ours], phases[~ours], (left - taken)[~ours]
 
     def by_lane(self, places: Sequence[int]) -> list[int]:
         """`places` in an order in which each stretch needs the same few row groups, step after step."""
         lanes = np.empty(len(places))
-        for stream, chosen, indices in self._by_stream(places):
+        for stream, chosen, indices in self.locate(places):
             lanes[chosen] = stream.lanes(indices)
-        return [places[index] for index in lanes.argsort(kind="stable")]
+        return list(np.take(places, lanes.argsort(kind="stable")).tolist())
 
     def rows(self, places: Sequence[int]) -> Rows:
         """A document is read from its start token on, and predicted up to its end token."""
         if not places:
             return pack([], [])
         tokens = np.empty((len(places), self.context + 1), np.int32)
-        for stream, chosen, indices in self._by_stream(places):
+        for stream, chosen, indices in self.locate(places):
             tokens[chosen] = stream.sequences(indices)
         read, following = tokens[:, :-1], tokens[:, 1:]
         starts = read <= BOUNDARY
         targets = np.where(following <= BOUNDARY, self.eos_id, following)
         targets[read == PADDING] = IGNORE
         return Rows(np.where(starts, self.bos_id, read), starts, targets)
-
-    def _by_stream(self, places: Sequence[int]) -> Iterator[tuple[Stream, Array, Array]]:
-        streams, indices = np.array([self.locate(place) for place in places]).T
-        for stream in np.unique(streams):
-            chosen = np.flatnonzero(streams == stream)
-            yield self.streams[stream], chosen, indices[chosen]

@@ -36,10 +36,12 @@ class Stream:
     a few lanes reads only those.
     """
 
-    def __init__(self, store: Store, source: str, groups: pa.Table, context: int, seed: int) -> None:
-        self.store, self.groups, self.context = store, groups, context
-        self.seed = [seed, xxhash.xxh32_intdigest(source.encode())]
-        self.lengths = groups["tokens"].to_numpy() + groups["documents"].to_numpy()
+    def __init__(
+        self, store: Store, source: str, listing: pa.Table, rows: Array, lengths: Array, context: int, seed: int
+    ) -> None:
+        """The source's row groups are these `rows` of `listing`. Their `lengths` count each document's boundary."""
+        self.store, self.source, self.listing, self.rows, self.lengths = store, source, listing, rows, lengths
+        self.context, self.seed = context, [seed, xxhash.xxh32_intdigest(source.encode())]
         self.tokens = int(self.lengths.sum())
         self.epoch_size = -(-self.tokens // context)  # in sequences
         self.window_size = max(1, WINDOW_TOKENS // (LANES * context)) * LANES
@@ -77,8 +79,10 @@ class Stream:
 
     def _order_groups(self, epoch: int) -> tuple[Array, Array]:
         """The epoch's row groups, and where each begins among its tokens."""
-        order = self._random(1, epoch).permutation(len(self.lengths))
-        return order, np.concatenate([[0], self.lengths[order].cumsum()])
+        order, starts = np.arange(len(self.lengths), dtype=np.int32), np.zeros(len(self.lengths) + 1, np.int64)
+        self._random(1, epoch).shuffle(order)
+        self.lengths[order].cumsum(out=starts[1:])
+        return order, starts
 
     def _open_window(self, epoch: int, first: int) -> Window:
         size = min(self.window_size, self.epoch_size - first)
@@ -106,7 +110,7 @@ class Stream:
                 list(pool.map(load, missing))
 
     def _read(self, epoch: int, group: int) -> Array:
-        shard, number = (self.groups[column][group].as_py() for column in ("shard", "row_group"))
+        shard, number = (self.listing[column][self.rows[group]].as_py() for column in ("shard", "row_group"))
         with storage.open_file(self.store.url(shard)) as file:
             documents = pq.ParquetFile(file).read_row_group(number, ["tokens"], use_threads=False)["tokens"]
         documents = documents.take(self._random(3, epoch, group).permutation(len(documents))).combine_chunks()

@@ -35,6 +35,14 @@ def mixture(tmp_path, tokenizer, monkeypatch):
     return make
 
 
+def located(mixed, count):
+    """The source of each of the first places, and its number in that source."""
+    found = {}
+    for source, chosen, indices in mixed.locate(range(count)):
+        found |= {place: (source.source, index) for place, index in zip(chosen, indices, strict=True)}
+    return [found[place] for place in range(count)]
+
+
 def test_each_epoch_predicts_every_token_once_from_the_one_before(mixture, tokenizer):
     expected = Counter()
     for ids in map(tokenizer.encode, SOURCES["large"]):
@@ -62,7 +70,7 @@ def test_a_sequence_depends_only_on_the_seed_and_its_place(mixture):
 def test_a_source_is_drawn_by_size_times_weight_and_in_order(mixture):
     mixed = mixture({"large": 1, "small": 2.5})
     large, small = mixed.streams
-    drawn = [index for source, index in map(mixed.locate, range(1000)) if source == 1]
+    drawn = [index for source, index in located(mixed, 1000) if source == "small"]
     assert drawn == list(range(len(drawn)))
     assert len(drawn) == pytest.approx(1000 * 2.5 * small.tokens / (2.5 * small.tokens + large.tokens), abs=3)
 
@@ -70,14 +78,14 @@ def test_a_source_is_drawn_by_size_times_weight_and_in_order(mixture):
 def test_a_phase_changes_the_shares_and_each_source_goes_on_where_it_was(mixture):
     even = {"large": 1, "small": 1}
     mixed = mixture(even, later={300: {"large": 0, "small": 1}, 400: {"large": 1, "small": 30}})
-    located = [mixed.locate(place) for place in range(1000)]
-    assert located[:300] == [mixture(even).locate(place) for place in range(300)]
-    assert {source for source, _ in located[300:400]} == {1}
+    found = located(mixed, 1000)
+    assert found[:300] == located(mixture(even), 300)
+    assert {source for source, _ in found[300:400]} == {"small"}
     large, small = mixed.streams
     share = 30 * small.tokens / (30 * small.tokens + large.tokens)
-    assert sum(source for source, _ in located[400:]) == pytest.approx(600 * share, abs=2)
-    for stream_number in (0, 1):
-        drawn = [index for source, index in located if source == stream_number]
+    assert sum(source == "small" for source, _ in found[400:]) == pytest.approx(600 * share, abs=2)
+    for name in SOURCES:
+        drawn = [index for source, index in found if source == name]
         assert drawn == list(range(len(drawn)))
 
 

@@ -100,7 +100,8 @@ def test_shards_hold_the_kept_documents_but_not_the_held_out(chain, tmp_path):
 def test_outputs_change_only_with_a_stage_version(chain):
     """If this fails, raise `version` in the stage whose output changed, so that users' caches rerun it."""
     recipe, stages = chain
-    assert {stage.version for stage in open_pipeline(load_recipe(recipe)).stages.values()} == {1}
+    versions = {name: stage.version for name, stage in open_pipeline(load_recipe(recipe)).stages.items()}
+    assert versions == dict.fromkeys(DATA + MODELS, 1) | {"pretrain": 2, "finetune.mood": 2}
     assert storage.digest(shard_rows(recipe, stages)) == "580f684ac5eb5aed1f909c3d69a932af"
     assert stages["pretrain"]["stats"]["loss"] == pytest.approx(1.0748, abs=2e-3)
     assert stages["evaluate.fluency"]["stats"]["metrics"]["bits_per_byte"] == pytest.approx(0.4279, abs=2e-3)
@@ -117,7 +118,7 @@ def test_a_second_run_is_cached_and_starts_no_ray(chain):
 def test_a_new_learning_rate_reruns_pretrain_and_what_follows(copy):
     plan = pfm_flows.plan(copy, overrides=["pretrain.learning_rate=0.001"])
     assert states(plan) == dict.fromkeys(DATA, "cached") | dict.fromkeys(MODELS, "pending")
-    assert plan["stages"]["pretrain"]["reason"] == "learning_rate changed from 0.0085 to 0.001"
+    assert plan["stages"]["pretrain"]["reason"] == "learning_rate changed from 0.02 to 0.001"
     assert plan["stages"]["finetune.mood"]["reason"] == "waits for pretrain"
 
 
