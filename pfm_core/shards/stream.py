@@ -13,6 +13,7 @@ import xxhash
 from pfm_core import storage
 from pfm_core.pieces import Store
 from pfm_core.shards.packing import Array
+from pfm_tokenizers.utf8 import kernel
 
 WINDOW_TOKENS = 1 << 24
 LANES = 64
@@ -113,5 +114,17 @@ class Stream:
         shard, number = (self.listing[column][self.rows[group]].as_py() for column in ("shard", "row_group"))
         with storage.open_file(self.store.url(shard)) as file:
             documents = pq.ParquetFile(file).read_row_group(number, ["tokens"], use_threads=False)["tokens"]
-        documents = documents.take(self._random(3, epoch, group).permutation(len(documents))).combine_chunks()
-        return np.insert(documents.values.to_numpy().astype(np.int32), documents.offsets.to_numpy()[:-1], BOUNDARY)
+        documents = documents.combine_chunks()
+        order = self._random(3, epoch, group).permutation(len(documents))
+        return np.asarray(_end_to_end(documents.values.to_numpy(), documents.offsets.to_numpy(), order))
+
+
+@kernel
+def _end_to_end(tokens: Array, offsets: Array, order: Array) -> Array:
+    joined, at = np.empty(len(tokens) + len(order), np.int32), 0
+    for document in order:
+        joined[at] = BOUNDARY
+        for token in tokens[offsets[document] : offsets[document + 1]]:
+            joined[at := at + 1] = token
+        at += 1
+    return joined

@@ -3,12 +3,17 @@
 import itertools
 import math
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from pfm_core.errors import Mistake
 from pfm_core.models.architecture import Architecture
 from pfm_core.models.settings import SIZES, nominal_parameters
 from pfm_core.training.schedule import Schedule
 from pfm_core.training.settings import Finetune, Pretrain, Training
+
+if TYPE_CHECKING:
+    from pfm_core.models.blueprint import Weights
 
 TOKENS_PER_PARAMETER = 20  # Hoffmann et al., 2022
 MAX_EPOCHS = 4  # repeated data is nearly as good as new up to here (Muennighoff et al., 2023)
@@ -123,11 +128,16 @@ def _relative(rates: Mapping[str, float]) -> dict[str, float]:
 
 
 def _relative_when_trained(optimizer: str, architecture: Architecture) -> dict[str, float]:
-    """A trained model's embeddings may have any scale, so everything outside Muon gets AdamW's one rate."""
-    plain = _rates("adamw", architecture)["matrix"]
-    return _relative(
-        dict.fromkeys(("embedding", "head", "vector"), plain) | {"matrix": _rates(optimizer, architecture)["matrix"]}
-    )
+    """Everything outside Muon gets AdamW's one rate."""
+    ratio = _rates("adamw", architecture)["matrix"] / _rates(optimizer, architecture)["matrix"]
+    return dict.fromkeys(("embedding", "head", "vector"), _rounded(ratio))
+
+
+def scaled_to(schedule: Schedule, weights: "Weights") -> Schedule:
+    """Raise the rate of a trained embedding that is larger than the blocks' matrices, or it would hardly move."""
+    ratio = float(weights("embedding.weight").std() / weights("blocks.0.mlp.up.weight").std())
+    rate = schedule.relative_rates["embedding"] * max(1, round(ratio))
+    return replace(schedule, relative_rates={**schedule.relative_rates, "embedding": rate})
 
 
 def finetuning_schedule(settings: Finetune, architecture: Architecture, examples: int) -> Schedule:

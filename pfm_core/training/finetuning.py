@@ -5,6 +5,7 @@ from typing import Any
 from pfm_core.models.folder import open_model
 from pfm_core.tasks import TASKS
 from pfm_core.tasks.examples import read_examples
+from pfm_core.training.defaults import scaled_to
 from pfm_core.training.loop import Trainer
 from pfm_core.training.pulse import Pulse
 from pfm_core.training.schedule import Schedule
@@ -19,5 +20,6 @@ def finetune(
     assert make_objective, "the settings admit only tasks that have one"
     with open_model(start) as blueprint:
         objective = make_objective(blueprint.model, examples, seed)
+        schedule = scaled_to(schedule, blueprint.weights)
         files, stats = Trainer(objective, blueprint.weights, schedule, placement, folder, pulse).train()
     return files, {"examples": len(examples), **stats}

@@ -18,6 +18,7 @@ from pfm_core.pieces import Store
 from pfm_core.shards.mixture import Mixture, Phases
 from pfm_core.tasks.perplexity import bits_per_byte
 from pfm_core.training import ranks
+from pfm_core.training.defaults import scaled_to
 from pfm_core.training.loop import Trainer
 from pfm_core.training.pulse import Pulse
 from pfm_core.training.schedule import Schedule
@@ -42,7 +43,7 @@ def pretrain(
     """Train the model in `start`, or a new one of `architecture` with the tokenizer in `start`."""
     new = architecture and Blueprint.new(architecture, read_tokenizer(start), seed)
     with nullcontext(new) if new else open_model(start) as blueprint:
-        model = blueprint.model
+        model, schedule = blueprint.model, schedule if new else scaled_to(schedule, blueprint.weights)
         ends = (model.tokenizer.bos_id, model.tokenizer.eos_id)
         mixture = Mixture(store, f"{shards}/row_groups.parquet", phases, context, ends, seed)
         trainer = Trainer(Causal(model, mixture), blueprint.weights, schedule, placement, folder, pulse, parent)
