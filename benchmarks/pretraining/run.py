@@ -19,6 +19,7 @@ import ours
 from corpus import Corpus
 
 from pfm_core.models.settings import Shape
+from pfm_core.training.acceleration import keep_freed_memory
 
 H100_FLOPS = 989e12  # dense bf16
 GPU = torch.cuda.is_available()
@@ -113,6 +114,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     os.environ["DS_ACCELERATOR"] = DEVICE.type
     torch.set_num_threads(len(os.sched_getaffinity(0)))
+    keep_freed_memory()  # which holds for the whole process, so the peers get it from the start
     dist.init_process_group("nccl" if GPU else "gloo")
     with tempfile.TemporaryDirectory() as folder:
         corpus = Corpus(arguments.data, folder, 32768 if GPU else 4096)

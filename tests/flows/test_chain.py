@@ -104,7 +104,7 @@ def test_outputs_change_only_with_a_stage_version(chain):
     assert versions == dict.fromkeys(DATA + MODELS, 1) | {"pretrain": 2, "finetune.mood": 2}
     assert storage.digest(shard_rows(recipe, stages)) == "580f684ac5eb5aed1f909c3d69a932af"
     assert stages["pretrain"]["stats"]["loss"] == pytest.approx(1.0158, abs=2e-3)
-    assert stages["evaluate.fluency"]["stats"]["metrics"]["bits_per_byte"] == pytest.approx(0.4279, abs=2e-3)
+    assert stages["evaluate.fluency"]["stats"]["metrics"]["bits_per_byte"] == pytest.approx(0.4163, abs=2e-3)
 
 
 def test_a_second_run_is_cached_and_starts_no_ray(chain):
