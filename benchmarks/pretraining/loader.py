@@ -47,7 +47,7 @@ def measure(folder):
     mixed.rows(mixed.by_lane(range(400_000 * 1024, 400_001 * 1024))[:16])
     peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line).split()[1]
     print(
-        f"From the manifest to a rank's rows of step 400,000: {time.perf_counter() - started:.2f} s, {int(peak) >> 10} MB"
+        f"Opening, and a rank's rows of step 400,000: {time.perf_counter() - started:.2f} s, {int(peak) >> 10} MB"
     )
 
     for context in (128, 1024, 4096):

@@ -1,5 +1,6 @@
 """Results in words: for the terminal, and a line for each stage in the Prefect UI."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,7 @@ from rich.text import Text
 Report = Mapping[str, Any]  # of one stage
 
 _CAUSES = 6  # named in the funnel
+_TIME_UNITS = ((86400, "days"), (3600, "hours"), (60, "minutes"), (1, "s"))
 STATE_STYLES = {"ran": "green", "cached": "cyan", "pending": "yellow", "failed": "red"}
 
 
@@ -73,6 +75,11 @@ def _settings(settings: Mapping[str, Any]) -> Iterator[str]:
     for key, value in settings.items():
         if isinstance(value, dict):
             yield f"{key}: {{{', '.join(_settings(value))}}}"
+        elif key == "bytes_per_worker":
+            yield f"memory: about {size(value)} for each worker"
+        elif key == "seconds":
+            limit, unit = next(pair for pair in _TIME_UNITS if value >= 2 * pair[0] or pair[0] == 1)
+            yield f"time: about {math.ceil(value / limit):,} {unit}"
         elif value is not None:
             yield f"{key}: {format(value, {int: ',', float: 'g'}.get(type(value), ''))}"
 

@@ -14,7 +14,7 @@ from pfm_core.training.settings import Placement
 BUCKET = 50_000_000  # elements that ZeRO reduces or gathers at once; by default it takes 2 GB, whatever the model
 _RUNTIME_BYTES = {"cpu": 6e8, "gpu": 2e9}  # of a worker with no model
 _USABLE = 0.9  # of the memory
-_BEST_TOKENS = {"cpu": 2048, "gpu": 65536}  # in a micro-batch: more would not be faster
+_GPU_TOKENS, _CORE_TOKENS = 65536, 1024  # in a micro-batch: more would not be faster
 _BF16_CPU_WIDTH = 128  # a narrower model trains in moments, so it may as well be exact
 _COMPILE_SECONDS = 120  # shorter runs lose more by compiling than they gain
 
@@ -42,8 +42,8 @@ class Workload:
     local_workers: int  # on one machine
 
     @property
-    def _kind(self) -> str:
-        return "gpu" if self.hardware.gpus else "cpu"
+    def _best_tokens(self) -> int:
+        return _GPU_TOKENS if self.hardware.gpus else _CORE_TOKENS * max(2, self.hardware.cores // self.local_workers)
 
     @property
     def flops(self) -> float:
@@ -101,7 +101,7 @@ class Workload:
         """From the fastest to the most frugal."""
         precision = self._precision(placement)
         ours = math.ceil(self.schedule.batch_size / self.workers)
-        largest = min(ours, placement.micro_batch or max(1, int(_BEST_TOKENS[self._kind] / self.example_tokens)))
+        largest = min(ours, placement.micro_batch or max(1, int(self._best_tokens / self.example_tokens)))
         sizes = [largest] if placement.micro_batch else [largest >> n for n in range(largest.bit_length())]
         # Stage 0 keeps no fp32 weights where we can reach them, and has nothing to offload.
         lowest = int(precision != "fp32" or bool(placement.offload))
@@ -113,7 +113,7 @@ class Workload:
         for offload, recompute, zero, size in itertools.product(
             offloads, [False, True] if recomputes is None else [recomputes], stages, sizes
         ):
-            if zero or not offload:
+            if (zero or not offload) and (zero < 3 or precision != "fp8"):
                 compiled = pays if placement.compile is None else placement.compile
                 count = math.ceil(ours / size)
                 yield Arrangement(

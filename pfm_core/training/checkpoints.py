@@ -62,7 +62,8 @@ class Checkpoints:
     def restore(self, before: float) -> tuple[int, dict[str, Any], str]:
         """Load the latest sound checkpoint, or else the initial weights. Returns its step, progress and run."""
         step, progress, folder = 0, {}, self.folder
-        for url in reversed([url for saved, url in self._complete().items() if saved < before]):
+        candidates = [url for saved, url in self._complete().items() if saved < before]
+        for url in reversed(candidates):
             try:
                 found, fault = self._load(url), None
             except (ValueError, KeyError, TypeError) as error:
@@ -73,6 +74,11 @@ class Checkpoints:
                 break
             self.damaged.append(faults[0])
         else:
+            if len(candidates) > 1:  # the storage may be at fault, and starting over would remove them for good
+                raise Failure(
+                    f"No checkpoint is sound; {self.damaged[0]}. Restore {self.folder}/checkpoints from a copy, "
+                    "or delete it to start over."
+                )
             self.engine.initialise()
         # What is left of later ones must not be mixed with the files that we are going to write.
         ranks.from_first(lambda: history.remove_after(self.folder, step))

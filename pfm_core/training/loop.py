@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from pfm_core.devices import Fetch
 from pfm_core.errors import Failure
@@ -25,6 +26,8 @@ from pfm_core.training.settings import Placement
 from pfm_core.training.spikes import Rollbacks, SpikeWatch
 from pfm_core.training.steps import prefetched, take_step
 from pfm_core.training.zero import Engine
+
+_WORTH_SAVING = 60  # seconds of training
 
 
 class Trainer:
@@ -45,15 +48,17 @@ class Trainer:
         self.folder, self.pulse = folder, pulse
         self.arrangement = accelerate(objective.model, arrange_here(objective, schedule, placement))
         pulse.micro_batch = self.arrangement.micro_batch
-        initial: Weights = lambda name: weights(name.removeprefix("model."))  # noqa: E731
-        self.engine = Engine(objective, initial, schedule, self.arrangement, local_device())
+        self.engine = Engine(
+            objective, lambda name: weights(name.removeprefix("model.")), schedule, self.arrangement, local_device()
+        )
         self.checkpoints = Checkpoints(folder, self.engine, schedule.stable_until, parent)
 
     def train(self) -> tuple[dict[str, str], dict[str, Any]]:
         """Returns the digests of the model's files, on rank 0, and the run's figures."""
-        resumed, progress = done, _ = self._restore()
+        resumed, progress = self._restore()
         self.rollbacks = Rollbacks(self.folder, self.schedule, progress.get("rollbacks", []))
         self.started = time.monotonic() - progress.get("seconds", 0)
+        done = resumed
         while spike := self._advance(done):
             spike["first"] = max(spike["first"], self.checkpoints.earliest() + 1)
             self.rollbacks.add(spike)
@@ -87,6 +92,8 @@ class Trainer:
                 saved_at, saving = time.monotonic(), False
         while unread:
             self._read(*unread.popleft())
+        if not self.watch.bad and time.monotonic() - saved_at > _WORTH_SAVING:
+            self._save(schedule.steps, stopping=False)  # exporting and scoring can be interrupted too
         return self.watch.spike()
 
     def _read(self, step: int, seconds: float, figures: Fetch) -> tuple[bool, bool]:
@@ -121,17 +128,19 @@ class Trainer:
 
     def _export(self) -> dict[str, str]:
         """Rank 0 writes the weights one after the other, as all ranks send them."""
-        self.checkpoints.wait()
         model, files = self.objective.model, {}
-        gather: Weights = lambda name: self.engine.gather(f"model.{name}")  # noqa: E731
         if self.log:
             self.log.flush()
-            files = save_model(model, self.folder, gather)
+            files = save_model(model, self.folder, self._gather)
         else:
             for stored in stored_tensors(model.architecture):
-                stored.join(gather)
+                stored.join(self._gather)
+        self.checkpoints.wait()
         dist.barrier()
         return files
+
+    def _gather(self, name: str) -> Tensor:
+        return self.engine.gather(f"model.{name}")
 
     def _stats(self, resumed: int, seconds: float) -> dict[str, Any]:
         schedule, spikes = self.schedule, self.rollbacks.spikes

@@ -81,6 +81,12 @@ class Placement(Settings):
     log_every: PositiveInt = 1
     """Steps between lines of `metrics.jsonl`."""
 
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        if self.precision == "fp8" and self.zero == 3:
+            raise ValueError("fp8 layers hold on to their whole weights, which undoes zero: 3. Choose bf16, or zero: 2")
+        return self
+
 
 class Training(Placement):
     optimizer: Literal["muon", "adamw"] | None = None

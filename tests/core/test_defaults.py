@@ -97,3 +97,5 @@ def test_what_cannot_work_is_refused():
         arranged("7b", H100, offload=False)
     with pytest.raises(Mistake, match="fp8 needs a GPU"):
         arranged("5m", LAPTOP, precision="fp8")
+    with pytest.raises(ValueError, match="undoes zero: 3"):
+        arranged("5m", H100, precision="fp8", zero=3)

@@ -1,6 +1,7 @@
 """Each faster way of computing, against the plain one."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -41,14 +42,11 @@ def loss_and_gradient(model):
     generator = torch.Generator().manual_seed(1)
     documents = [torch.randint(400, (length,), generator=generator).tolist() for length in (609, 300, 2, 280, 77)]
     model.zero_grad()
-    loss = Prediction.forward(Holder(model), pack([ids[:-1] for ids in documents], [ids[1:] for ids in documents]))
+    loss = Prediction.forward(
+        SimpleNamespace(model=model), pack([ids[:-1] for ids in documents], [ids[1:] for ids in documents])
+    )
     loss["cross_entropy"].backward()
     return loss["cross_entropy"].item(), torch.cat([each.grad.flatten().float() for each in model.parameters()])
-
-
-class Holder:
-    def __init__(self, model):
-        self.model = model
 
 
 def assert_near(found, expected, tolerance):

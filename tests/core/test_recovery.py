@@ -103,13 +103,18 @@ def test_sigterm_to_one_rank_saves_on_all_and_the_run_goes_on_exactly(runs):
     assert weights(runs / "after-signal") == weights(runs / "whole")
 
 
-@pytest.mark.parametrize("name", [*DAMAGES, "torn", "ruined"])
+@pytest.mark.parametrize("name", [*DAMAGES, "torn"])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(runs, name):
     found = stats(runs / name)
-    assert found["resumed_from_step"] == (0 if name == "ruined" else 4)
-    assert len(found["warnings"]) == {"torn": 0, "ruined": 3}.get(name, 1)
+    assert found["resumed_from_step"] == 4
+    assert len(found["warnings"]) == (name != "torn")
     assert losses(runs / name) == losses(runs / "whole")
     assert weights(runs / name) == weights(runs / "whole")
+
+
+def test_if_every_checkpoint_is_damaged_none_is_removed(runs):
+    assert "No checkpoint is sound" in stats(runs / "ruined")["error"]
+    assert sorted(os.listdir(runs / "ruined/checkpoints")) == sorted(os.listdir(runs / "whole/checkpoints"))
 
 
 def test_checkpoints_are_safetensors_and_pruned_to_the_last_few_and_the_one_before_the_decay(runs):

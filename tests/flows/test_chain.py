@@ -149,6 +149,13 @@ def test_one_worker_gives_the_losses_of_two(chain, copy):
     assert [line["loss"] for line in one] == pytest.approx([line["loss"] for line in two], abs=1e-4)
 
 
+def test_zero_3_gives_the_same_losses_and_held_out_score(chain, copy):
+    overrides = {"pretrain.zero": 3, "pretrain.activation_checkpointing": True}
+    found, expected = pfm_flows.run(copy, only="pretrain", overrides=overrides)["stages"], chain[1]
+    for figure in ("loss", "bits_per_byte"):
+        assert found["pretrain"]["stats"][figure] == pytest.approx(expected["pretrain"]["stats"][figure], abs=1e-3)
+
+
 def test_the_export_loads_in_transformers(chain, tmp_path):
     assert pfm("export", chain[0], "pretrain", tmp_path).returncode == 0
     ours, text = pfm_core.load(tmp_path), "The warm  otter\twakes ▁ 猫."

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -21,7 +22,7 @@ from pfm_flows.engines.cluster import Cluster
 from pfm_flows.engines.resources import Resources
 from pfm_flows.engines.stalls import StallWatch
 from pfm_flows.terminal import Terminal
-from samples import TINY_MODEL, logged_steps, read_jsonl, stories, wait_for, write_jsonl, write_recipe
+from samples import TINY_MODEL, logged_steps, pfm, read_jsonl, stories, wait_for, write_jsonl, write_recipe
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +96,10 @@ def test_a_run_outlives_a_killed_a_terminated_and_a_frozen_worker(undisturbed, r
 def test_plan_gives_costs_and_refuses_what_cannot_be_met(recipe):
     shown = pfm_flows.plan(recipe)["stages"]["pretrain"]["settings"]
     assert shown["flops"] > 5 * shown["tokens"] * (shown["parameters"] - 384 * TINY_MODEL["width"])
-    assert shown["memory"].endswith("MB for each worker") and shown["time"].startswith("about")
+    assert shown["bytes_per_worker"] > 16 * shown["parameters"]
+    assert re.search(
+        r"memory: about .* MB for each worker, time: about \d+ s", " ".join(pfm("plan", recipe).stdout.split())
+    )
     with pytest.raises(Mistake, match=r"1000 workers need 500 CPUs, and the cluster has \d+\. Add"):
         pfm_flows.run(recipe, overrides={"pretrain.workers": {"min": 1000, "max": 2000}})
     with pytest.raises(Mistake, match="does not fit"):

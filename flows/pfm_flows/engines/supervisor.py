@@ -15,7 +15,7 @@ from pfm_flows.engines.stalls import StallWatch
 from pfm_flows.engines.workers import Team
 from pfm_flows.terminal import Terminal
 
-ATTEMPTS = 3  # in a row that get no further
+_ATTEMPTS = 3  # in a row that get no further
 _POLL_SECONDS, _RESIZE_SECONDS = 0.25, 10
 _REPLACEMENT_SECONDS = 600  # for which we wait for lost nodes, when too few are left
 _ENDED = ("done", "stopped")
@@ -58,9 +58,9 @@ def supervise(
             placement = placement.model_copy(update={"micro_batch": pulse.micro_batch // 2})
         elif ending.state != "stopped":
             fruitless, furthest = (1, reached) if reached > furthest else (fruitless + 1, furthest)
-            if fruitless == ATTEMPTS:
+            if fruitless == _ATTEMPTS:
                 raise Failure(
-                    f"Training failed {ATTEMPTS} times without getting past step {furthest}. The last time, "
+                    f"Training failed {_ATTEMPTS} times without getting past step {furthest}. The last time, "
                     f"{ending.outcome}.\nThe same command resumes from the last checkpoint. See also {terminal.log}."
                 )
         terminal.warn(f"Restarting the workers from the last checkpoint: {ending.outcome}.")
@@ -110,9 +110,8 @@ def _watch(
             return Ending("stalled", f"{' and '.join(map(team.name, stalled))} stalled")
         if latest and larger == size < wanted.max and looked - sized > _RESIZE_SECONDS:
             resources, sized = cluster.resources(), looked
-            larger = max(
-                size, int(min(wanted.max, resources.units, size + ray.available_resources().get(resources.kind, 0)))
-            )
+            room = min(resources.units, size + int(ray.available_resources().get(resources.kind, 0)))
+            larger = max(size, min(wanted.max, room))
     if team.statuses[0].state == "done":
         return Ending("done", team.statuses[0].outcome)
     return Ending("stopped", f"there is room for {larger} now" if larger > size else "one was told to end")
@@ -122,7 +121,7 @@ def _first_cause(team: Team) -> Ending:
     """When one rank fails, the others soon crash for want of it. Name the one that began it."""
     first = [status.state != "running" for status in team.statuses]
     time.sleep(2 * _POLL_SECONDS)
-    silent = team.poll(False, 4 * _POLL_SECONDS)
+    silent = team.poll(False, seconds=3)
     for state in ("refused", "full", "dead", "silent", "crashed"):
         for rank in sorted(range(len(first)), key=lambda rank: not first[rank]):
             status, name = team.statuses[rank], team.name(rank)

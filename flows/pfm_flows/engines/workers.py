@@ -24,7 +24,7 @@ from pfm_flows.engines.reaper import MARK
 
 @dataclass
 class Status:
-    """`state` is running, done, stopped, refused (a `Failure`), full (out of GPU memory), crashed or dead."""
+    """`state` is running, done, stopped, refused (a `Failure`), full (out of memory), crashed or dead."""
 
     state: str = "running"
     outcome: Any = None  # the function's result, or what went wrong
@@ -142,7 +142,8 @@ class Team:
                 self.statuses[rank] = ray.get(self._asked.pop(rank))
             except ray.exceptions.RayError as error:
                 print(error)
-                self.statuses[rank].state = "dead"
+                full = isinstance(error, ray.exceptions.OutOfMemoryError)  # Ray ends a worker before the system would
+                self.statuses[rank] = Status("full" if full else "dead", "too little memory", self.statuses[rank].pulse)
         return list(self._asked)
 
     def name(self, rank: int) -> str:

@@ -17,7 +17,6 @@ from pfm_flows.stages.job import Job
 from pfm_flows.stages.lineage import Lineage
 from pfm_flows.stages.stage import Inputs, Output, Stage
 from pfm_flows.stages.tokenizer import Tokenizer, estimated_bytes
-from pfm_flows.summary import duration, size
 
 _BYTES_PER_TOKEN = 4  # for estimates
 
@@ -118,8 +117,8 @@ class Pretrain(Adopt):
         return {
             "placement": {name: value for name, value in asdict(arrangement).items() if value is not False},
             "flops": float(f"{workload.flops:.2g}"),
-            "memory": f"{size(on_gpu or on_host)} for each worker",
-            "time": f"about {duration(float(f'{workload.seconds(arrangement.precision):.1g}'))}",
+            "bytes_per_worker": float(f"{on_gpu or on_host:.2g}"),
+            "seconds": float(f"{workload.seconds(arrangement.precision):.2g}"),
         }
 
     def forecast(self, inputs: Inputs) -> dict[str, Any]:

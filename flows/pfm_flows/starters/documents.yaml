@@ -14,7 +14,7 @@ sources:
 pretrain:
   model: {size: 1m}     # up to 7b; or give layers, width, heads and context
   # tokens: 20M
-  # workers: 2          # training processes, one per GPU
+  # workers: 2          # training processes, one per GPU; or {min: 2, max: 8}
 
 # With little text, continuing a trained model beats a new one. Replace `pretrain` with:
 # pretrain: {from: HuggingFaceTB/SmolLM2-135M}

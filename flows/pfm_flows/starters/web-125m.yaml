@@ -11,7 +11,6 @@ tokenizer: {vocab_size: 32768}
 pretrain:
   model: {family: qwen3, size: 125m}
   tokens: 2.5B
-  zero: 1
   checkpoint_every: 10m
 
 # cluster: {address: auto}   # join a running Ray cluster, whose nodes all reach the workspace
