@@ -8,18 +8,15 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-
-def hugging_face_config(architecture, attention):
-    from pfm_core.models.families import FAMILIES
-
-    config = FAMILIES[architecture.family].write_config(architecture)
-    return transformers.AutoConfig.for_model(**config, use_cache=False, attn_implementation=attention)
+from pfm_core.models.families import FAMILIES
 
 
 class HuggingFace(torch.nn.Module):
     def __init__(self, architecture, attention):
         super().__init__()
-        self.model = transformers.AutoModelForCausalLM.from_config(hugging_face_config(architecture, attention))
+        keys = FAMILIES[architecture.family].write_config(architecture)
+        config = transformers.AutoConfig.for_model(**keys, use_cache=False, attn_implementation=attention)
+        self.model = transformers.AutoModelForCausalLM.from_config(config)
 
     def forward(self, ids):
         return self.model(ids).logits
@@ -60,12 +57,13 @@ def setups(device, name="transformers"):
 
 
 def now(device):
-    torch.accelerator.synchronize() if device.type == "cuda" else None
+    if device.type == "cuda":
+        torch.cuda.synchronize()
     return time.perf_counter()
 
 
-def train(name, architecture, batches, rate, device, micro_batch, bf16, attention, compiled):
-    """The trained model, and the seconds that it took, without those of compiling."""
+def train(name, architecture, batches, rate, device, bf16, attention, compiled):
+    """The trained model, the seconds of its steps, and the seconds of compiling before them."""
     torch.manual_seed(0)
     torch.compiler.reset()
     model = MODELS[name](architecture, attention).to(device)
@@ -82,19 +80,19 @@ def train(name, architecture, batches, rate, device, micro_batch, bf16, attentio
             return F.cross_entropy(model(ids).flatten(0, 1).float(), targets.flatten())
 
     loss_of = torch.compile(loss_of) if compiled else loss_of
-    loss_of(ids[0, :micro_batch], targets[0, :micro_batch]).backward()
+    before = now(device)
+    loss_of(ids[0], targets[0]).backward()
     started = now(device)
     for step in zip(ids, targets, strict=True):
         adam.zero_grad()
-        for some, theirs in zip(*(each.split(micro_batch) for each in step), strict=True):
-            (loss_of(some, theirs) * (len(some) / ids.shape[1])).backward()
+        loss_of(*step).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         adam.step()
         cosine.step()
-    return model.eval(), now(device) - started
+    return model.eval(), now(device) - started, started - before
 
 
-def trainer_rate(architecture, ids, device, micro_batch, bf16, attention, compiled):
+def trainer_rate(architecture, ids, device, bf16, attention, compiled):
     """Tokens per second of `transformers.Trainer`, over the second half of the steps in `ids`."""
     times = []
 
@@ -107,8 +105,7 @@ def trainer_rate(architecture, ids, device, micro_batch, bf16, attention, compil
         arguments = transformers.TrainingArguments(
             folder,
             max_steps=len(ids),
-            per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=ids.shape[1] // micro_batch,
+            per_device_train_batch_size=ids.shape[1],
             optim="adamw_torch_fused",
             bf16=bf16,
             torch_compile=compiled,

@@ -46,9 +46,7 @@ def measure(folder):
     mixed = mixture(folder, 2048)
     mixed.rows(mixed.by_lane(range(400_000 * 1024, 400_001 * 1024))[:16])
     peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line).split()[1]
-    print(
-        f"Opening, and a rank's rows of step 400,000: {time.perf_counter() - started:.2f} s, {int(peak) >> 10} MB"
-    )
+    print(f"Opening, and a rank's rows of step 400,000: {time.perf_counter() - started:.2f} s, {int(peak) >> 10} MB")
 
     for context in (128, 1024, 4096):
         mixed, size = mixture(folder, context), (1 << 19) // context

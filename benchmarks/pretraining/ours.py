@@ -1,7 +1,6 @@
 """pfm's trainer, with the defaults that a recipe gets."""
 
 import json
-import statistics
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,13 +22,18 @@ class Result:
     stats: dict
     loss: float | None
     tokens_per_second: float
+    first_step_seconds: float  # which hold those of compiling
+
+
+def read_log(folder):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
 def steady_rate(folder):
     """Tokens per second over the second half of a run."""
-    log = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-    middle, last = statistics.median_low(range(len(log))), log[-1]
-    return (last["tokens"] - log[middle]["tokens"]) / (last["seconds"] - log[middle]["seconds"])
+    log = read_log(folder)
+    middle, last = log[len(log) // 2], log[-1]
+    return (last["tokens"] - middle["tokens"]) / (last["seconds"] - middle["seconds"])
 
 
 def train(corpus, vocab_size=None, score=True, **settings):
@@ -43,4 +47,4 @@ def train(corpus, vocab_size=None, score=True, **settings):
         _, stats = Trainer(objective, start.weights, schedule, settings, folder, Pulse()).train()
         device = local_device()
         loss = corpus.loss(pfm_core.load(folder).to(device), architecture.context, device) if score else None
-        return Result(stats, loss, steady_rate(folder))
+        return Result(stats, loss, steady_rate(folder), read_log(folder)[0]["seconds"])

@@ -4,13 +4,16 @@ Usage: torchrun --standalone benchmarks/pretraining/run.py DATA [race] [trainer]
 """
 
 import argparse
+import itertools
 import os
+import statistics
 import sys
 import tempfile
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch._inductor.utils import fresh_cache
 
 sys.path += [str(Path(__file__).parents[2] / folder) for folder in ("", "tokenizers")]  # so it runs uninstalled
 
@@ -26,71 +29,79 @@ GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
 # A shape, and the baselines' tokens, sequences in a step, and learning rates.
 RACES = [
-    ({"layers": 4, "width": 128, "context": 128}, 2_000_000, 16, [1.5e-3, 3e-3, 6e-3]),
-    ({"layers": 4, "width": 256, "context": 256}, 2_000_000, 8, [7e-4, 1.4e-3, 2.8e-3]),
+    ({"layers": 4, "width": 128, "context": 128}, 2_000_000, 16, [1.5e-3, 2.4e-3, 3.6e-3]),
+    ({"layers": 4, "width": 256, "context": 256}, 1_500_000, 8, [7e-4, 1.4e-3, 2.8e-3]),
 ]
+TRAINED = [(RACES[0][0], 16), ({"size": "5m"}, 4)]  # a shape, and the sequences in a step
 if GPU:
-    RACES = [({"size": "125m"}, 20_000_000, 32, [4e-4, 8e-4, 1.6e-3])]
+    RACES, TRAINED = [({"size": "125m"}, 20_000_000, 32, [4e-4, 8e-4, 1.6e-3])], [({"size": "125m"}, 32)]
 
 
 def report(*cells):
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
+def best_baseline(corpus, peer, shape, tokens, batch_size, rates):
+    """The lowest final loss, and the seconds of a run: in the fastest steps, and at least in all, from a cold start."""
+    llama = Shape(family="llama", **shape).architecture(shape.get("size", "1m"), corpus.tokenizer.vocab_size)
+    batches = corpus.batches(llama.context, batch_size, tokens // (batch_size * llama.context))
+
+    def train(rate, setup, steps=None):
+        return baselines.train(peer, llama, [each[:steps] for each in batches], rate, DEVICE, **setup)
+
+    trials = [(train(rates[0], setup, 12)[1] * len(batches[0]) / 12, setup) for setup in baselines.setups(DEVICE, peer)]
+    setup = min(trials, key=lambda trial: trial[0])[1]
+    with fresh_cache():
+        compiling = train(rates[0], setup, 1)[2]
+    finals = []
+    for rate in rates:
+        model, seconds, _ = train(rate, setup)
+        finals.append((corpus.loss(model, llama.context, DEVICE), seconds))
+        report(shape, peer, setup, f"rate {rate}", f"loss {finals[-1][0]:.3f}", f"{seconds:.0f} s + {compiling:.0f} s")
+    steps = statistics.median(seconds for _, seconds in finals)
+    return min(finals)[0], steps, min(steps + compiling, *(time for time, setup in trials if not setup["compiled"]))
+
+
 def race(corpus, peers):
-    """Seconds until pfm, with its defaults, is below the best final held-out loss of each baseline."""
-    for shape, tokens, batch_size, rates in RACES:
-        llama = Shape(family="llama", **shape).architecture(shape.get("size", "1m"), corpus.tokenizer.vocab_size)
-        batches = corpus.batches(llama.context, batch_size, tokens // (batch_size * llama.context))
-        runs = {}
-        for peer in peers:
-
-            def train(rate, setup, steps=None, peer=peer, llama=llama, batches=batches):
-                some = [each[:steps] for each in batches]
-                return baselines.train(peer, llama, some, rate, DEVICE, batches[0].shape[1], **setup)
-
-            setup = min(baselines.setups(DEVICE, peer), key=lambda setup: train(rates[0], setup, 15)[1])
-            finals = []
-            for rate in rates:
-                model, seconds = train(rate, setup)
-                finals.append((corpus.loss(model, llama.context, DEVICE), seconds))
-                report(shape, peer, setup, f"rate {rate}", f"loss {finals[-1][0]:.3f}", f"{seconds:.0f} s")
-            target, seconds = min(finals)[0], min(seconds for _, seconds in finals)
-            for share in (0.25, 0.29, 0.33, 0.38, 0.44, 0.5, 0.6, 0.75, 1):
-                run = runs[share] = runs.get(share) or ours.train(corpus, model=shape, tokens=int(share * tokens))
-                took = run.stats["train_seconds"]
-                report(shape, "pfm", f"{run.stats['tokens']:,} tokens", f"loss {run.loss:.3f}", f"{took:.0f} s")
-                if run.loss <= target:
-                    report(shape, f"{seconds / took:.2f}x sooner than {peer}")
-                    break
+    """How much sooner pfm is at a baseline's best final loss: by default, and with both sides compiled beforehand."""
+    for (shape, tokens, *rest), peer in itertools.product(RACES, peers):
+        target, in_steps, in_all = best_baseline(corpus, peer, shape, tokens, *rest)
+        budget = tokens // 4
+        while True:
+            run = ours.train(corpus, model=shape, tokens=budget, compile=True)
+            steps = run.stats["train_seconds"] - run.first_step_seconds
+            report(shape, "pfm", f"{run.stats['tokens']:,} tokens", f"loss {run.loss:.3f}", f"{steps:.0f} s")
+            if run.loss <= target:
+                break
+            budget = int(budget * (1.02 + min(run.loss - target, 0.5) * 2.2))  # about what that much loss takes
+        with fresh_cache():
+            run = ours.train(corpus, model=shape, tokens=budget)
+        report(shape, "pfm's defaults", f"loss {run.loss:.3f}", f"{run.stats['train_seconds']:.0f} s")
+        report(shape, peer, f"{in_all / run.stats['train_seconds']:.2f}x in all", f"{in_steps / steps:.2f}x in steps")
 
 
 def trainer(corpus, peers):
     """Tokens per second beside `transformers.Trainer`, for one Qwen3 with AdamW, each in its fastest set-up."""
-    for shape, _, batch_size, _ in RACES:
+    for shape, batch_size in TRAINED:
         qwen = Shape(**shape).architecture(shape.get("size", "1m"), corpus.tokenizer.vocab_size)
-        ids, step = corpus.batches(qwen.context, batch_size, 60)[0], batch_size * qwen.context
-        setup = max(
-            baselines.setups(DEVICE), key=lambda s: baselines.trainer_rate(qwen, ids[:16], DEVICE, batch_size, **s)
-        )
-        settings = {"model": shape, "optimizer": "adamw", "tokens": 60 * step, "batch_tokens": step, "score": False}
-        turns = [
-            (
-                baselines.trainer_rate(qwen, ids, DEVICE, batch_size, **setup),
-                *(ours.train(corpus, compile=compiled, **settings).tokens_per_second for compiled in (True, False)),
-            )
-            for _ in range(2)
-        ]
-        theirs, compiled, eager = map(max, zip(*turns, strict=True))
-        rates = f"Trainer {theirs:,.0f}", f"pfm {compiled:,.0f}", f"pfm uncompiled {eager:,.0f}"
-        report(shape, setup, *rates, f"{max(compiled, eager) / theirs:.2f}x")
+        ids, step = corpus.batches(qwen.context, batch_size, 30)[0], batch_size * qwen.context
+        trials = [(baselines.trainer_rate(qwen, ids[:8], DEVICE, **setup), setup) for setup in baselines.setups(DEVICE)]
+        setup = max(trials, key=lambda trial: trial[0])[1]
+        settings = {"model": shape, "optimizer": "adamw", "tokens": 30 * step, "batch_tokens": step, "compile": True}
+        theirs, pfm = [], []
+        for _ in range(2):
+            theirs.append(baselines.trainer_rate(qwen, ids, DEVICE, **setup))
+            pfm.append(ours.train(corpus, score=False, **settings).tokens_per_second)
+        usual = next(rate for rate, each in trials if each["bf16"] == GPU and not each["compiled"])
+        rates = f"Trainer {max(theirs):,.0f} ({usual:,.0f} as it comes)", f"pfm {max(pfm):,.0f}"
+        report(shape, setup, *rates, f"{max(pfm) / max(theirs):.2f}x")
 
 
 def rates(corpus, peers):
     """The held-out loss at half, once and twice the default learning rates, for several widths."""
     for width in (384, 768, 1536) if GPU else (64, 128, 256, 512):
         shape = {"layers": 12 if GPU else 2, "width": width, "context": 1024 if GPU else 128}
-        budget = {"model": shape, "tokens": "10M" if GPU else "400k"}
+        budget = {"model": shape, "tokens": "10M" if GPU else "300k"}
         losses = [ours.train(corpus, learning_rate=0.02 * factor, **budget).loss for factor in (0.5, 1, 2)]
         report(f"width {width}", *(f"{loss:.3f}" for loss in losses))
 

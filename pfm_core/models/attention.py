@@ -12,7 +12,7 @@ from pfm_core.devices import send
 from pfm_core.models.architecture import Architecture
 from pfm_core.models.norm import RMSNorm
 
-_CPU_QUERIES = 256  # at a time, which spares a CPU most of the scores above the diagonal
+_CPU_QUERIES = 128  # at a time, which spares a CPU most of the scores above the diagonal
 
 
 class KVCache:
