@@ -14,6 +14,7 @@ _CACHE = tempfile.TemporaryDirectory(prefix="pfm-tests-")
 os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "huggingface"))
 os.environ |= {"XDG_CACHE_HOME": _CACHE.name, "PREFECT_HOME": f"{_CACHE.name}/prefect", "HF_HUB_OFFLINE": "1"}
 os.environ.pop("PREFECT_API_URL", None)
+os.environ["OMP_NUM_THREADS"] = "1"  # on tiny tensors and a busy machine, threads only wait for each other
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # for the processes that tests start
 
 settings.register_profile("pfm", derandomize=True, deadline=None, database=None, max_examples=100)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import yaml
 
-MODEL, STEPS, BATCH = {"layers": 4, "width": 256, "context": 256}, 100, 16
+MODEL, STEPS, BATCH = {"layers": 4, "width": 256, "context": 256}, 60, 16
 PLACEMENT = {"workers": 2, "zero": 2, "precision": "bf16", "compile": False}
 
 

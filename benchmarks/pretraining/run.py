@@ -30,7 +30,7 @@ DEVICE = torch.device("cuda" if GPU else "cpu")
 # A shape, and the baselines' tokens, sequences in a step, and learning rates.
 RACES = [
     ({"layers": 4, "width": 128, "context": 128}, 2_000_000, 16, [1.5e-3, 2.4e-3, 3.6e-3]),
-    ({"layers": 4, "width": 256, "context": 256}, 1_500_000, 8, [7e-4, 1.4e-3, 2.8e-3]),
+    ({"layers": 4, "width": 192, "context": 256}, 1_500_000, 8, [1e-3, 1.7e-3, 2.8e-3]),
 ]
 TRAINED = [(RACES[0][0], 16), ({"size": "5m"}, 4)]  # a shape, and the sequences in a step
 if GPU:
@@ -99,7 +99,7 @@ def trainer(corpus, peers):
 
 def rates(corpus, peers):
     """The held-out loss at half, once and twice the default learning rates, for several widths."""
-    for width in (384, 768, 1536) if GPU else (64, 128, 256, 512):
+    for width in (384, 768, 1536) if GPU else (64, 128, 256):
         shape = {"layers": 12 if GPU else 2, "width": width, "context": 1024 if GPU else 128}
         budget = {"model": shape, "tokens": "10M" if GPU else "300k"}
         losses = [ours.train(corpus, learning_rate=0.02 * factor, **budget).loss for factor in (0.5, 1, 2)]

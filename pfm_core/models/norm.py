@@ -12,7 +12,7 @@ class _FewPasses(torch.autograd.Function):
         squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True).float().square_()
         scale = squares.div_(x.shape[-1]).add_(eps).rsqrt_().to(x.dtype)
         context.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight)
+        return torch.mul(x, scale).mul_(weight)
 
     @staticmethod
     def backward(context: Any, slope: Tensor) -> tuple[Tensor, Tensor, None]:

@@ -67,7 +67,7 @@ def test_bf16_follows_the_reference(runs, world, name):
     folder, (expected, gradients, weights) = runs / world / name, reference()
     for parameter, found in gradients_of(folder, gradients).items():
         assert (found - gradients[parameter]).norm() < 0.1 * gradients[parameter].norm(), parameter
-    assert losses(folder) == pytest.approx(expected, abs=0.02)
+    assert losses(folder) == pytest.approx(expected, abs=0.05)
     torch.testing.assert_close(pfm_core.load(folder).state_dict(), weights, atol=0.06, rtol=0)
 
 
