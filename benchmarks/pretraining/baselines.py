@@ -73,7 +73,7 @@ def train(name, architecture, batches, rate, device, bf16, attention, compiled):
         for rank, decay in ((2, 0.1), (1, 0.0))
     ]
     adam = torch.optim.AdamW(groups, rate, betas=(0.9, 0.95), fused=True)
-    cosine = transformers.get_cosine_schedule_with_warmup(adam, len(ids) // 20, len(ids))
+    cosine = transformers.get_cosine_schedule_with_warmup(adam, len(ids) // 10, len(ids))
 
     def loss_of(ids, targets):
         with torch.autocast(device.type, torch.bfloat16, enabled=bf16):

@@ -13,8 +13,18 @@ from pathlib import Path
 
 import yaml
 
-MODEL, STEPS, BATCH = {"layers": 4, "width": 256, "context": 256}, 60, 16
+MODEL, STEPS, EVERY, BATCH = {"layers": 4, "width": 256, "context": 256}, 80, 20, 16
 PLACEMENT = {"workers": 2, "zero": 2, "precision": "bf16", "compile": False}
+
+
+def best_rate(times):
+    """Over the fastest stretch that holds a checkpoint. The machine's own speed drifts by more than we measure."""
+    return (
+        EVERY
+        * BATCH
+        * MODEL["context"]
+        / min(b - a for a, b in zip(times[EVERY:], times[2 * EVERY : -1], strict=False))
+    )
 
 
 def bare(folder, model):
@@ -27,9 +37,7 @@ def bare(folder, model):
     from pfm_core.training.acceleration import keep_freed_memory
 
     keep_freed_memory()
-    dist.init_process_group(
-        "gloo", f"file://{folder}/meeting-{os.getppid()}", rank=int(os.environ["RANK"]), world_size=2
-    )
+    dist.init_process_group("gloo", f"file://{folder}/meeting", rank=int(os.environ["RANK"]), world_size=2)
 
     class Loss(torch.nn.Module):
         def __init__(self):
@@ -49,13 +57,12 @@ def bare(folder, model):
         engine.backward(engine(ids))
         engine.step()
         times.append(time.perf_counter())
-    rate = STEPS // 2 * BATCH * MODEL["context"] / (times[-1] - times[-1 - STEPS // 2])
-    Path(folder, "rate").write_text(str(rate))
+    Path(folder, "rate").write_text(str(best_rate(times)))
     dist.destroy_process_group()
 
 
 def turn(folder):
-    from ours import steady_rate
+    from ours import read_log
 
     command = [sys.executable, "-m", "pfm_flows", "run", f"{folder}/recipe.yaml", "--json"]
     only = ["--only", "pretrain"] if Path(folder, "workspace").exists() else []
@@ -63,12 +70,13 @@ def turn(folder):
         "path"
     ]
     shared = os.environ | {"WORLD_SIZE": "2", "OMP_NUM_THREADS": str(os.cpu_count() // 2), "DS_ACCELERATOR": "cpu"}
+    Path(folder, "meeting").unlink(missing_ok=True)
     ranks = [
         subprocess.Popen([sys.executable, __file__, folder, model], env=shared | {"RANK": n, "LOCAL_RANK": n})
         for n in "01"
     ]
     assert not any(rank.wait() for rank in ranks)
-    return steady_rate(model), float(Path(folder, "rate").read_text())
+    return best_rate([line["seconds"] for line in read_log(model)]), float(Path(folder, "rate").read_text())
 
 
 if len(sys.argv) == 3:
@@ -80,8 +88,8 @@ else:
         recipe = {
             "sources": {"web": str(Path(sys.argv[1], "corpus/web_c4.jsonl.gz").resolve())},
             "tokenizer": {"vocab_size": 4096},
-            "pretrain": pretrain | PLACEMENT | {"checkpoint_every": 20},
+            "pretrain": pretrain | PLACEMENT | {"checkpoint_every": EVERY},
         }
         Path(folder, "recipe.yaml").write_text(yaml.safe_dump(recipe))
-        run, loop = map(max, zip(*(turn(folder) for _ in range(2)), strict=True))
+        run, loop = map(max, zip(*(turn(folder) for _ in range(3)), strict=True))
         print(f"| pfm run {run:,.0f} | bare loop {loop:,.0f} | {run / loop - 1:+.1%} |")

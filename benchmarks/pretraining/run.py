@@ -6,7 +6,6 @@ Usage: torchrun --standalone benchmarks/pretraining/run.py DATA [race] [trainer]
 import argparse
 import itertools
 import os
-import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -29,8 +28,8 @@ GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
 # A shape, and the baselines' tokens, sequences in a step, and learning rates.
 RACES = [
-    ({"layers": 4, "width": 128, "context": 128}, 2_000_000, 16, [1.5e-3, 2.4e-3, 3.6e-3]),
-    ({"layers": 4, "width": 192, "context": 256}, 1_500_000, 8, [1e-3, 1.7e-3, 2.8e-3]),
+    ({"layers": 4, "width": 128, "context": 128}, 2_000_000, 16, [2e-3, 3e-3, 4.5e-3]),
+    ({"layers": 4, "width": 192, "context": 256}, 1_500_000, 8, [1e-3, 1.5e-3, 2.2e-3]),
 ]
 TRAINED = [(RACES[0][0], 16), ({"size": "5m"}, 4)]  # a shape, and the sequences in a step
 if GPU:
@@ -49,17 +48,17 @@ def best_baseline(corpus, peer, shape, tokens, batch_size, rates):
     def train(rate, setup, steps=None):
         return baselines.train(peer, llama, [each[:steps] for each in batches], rate, DEVICE, **setup)
 
-    trials = [(train(rates[0], setup, 12)[1] * len(batches[0]) / 12, setup) for setup in baselines.setups(DEVICE, peer)]
-    setup = min(trials, key=lambda trial: trial[0])[1]
+    # Short trials choose among the rest, and whole runs whether compiling pays.
+    trials = sorted(baselines.setups(DEVICE, peer), key=lambda setup: train(rates[0], setup, 12)[1])
+    compiled, eager = (next(setup for setup in trials if setup["compiled"] == wanted) for wanted in (True, False))
     with fresh_cache():
-        compiling = train(rates[0], setup, 1)[2]
+        compiling = train(rates[0], compiled, 1)[2]
     finals = []
-    for rate in rates:
+    for rate, setup in zip(rates, itertools.cycle([compiled, eager])):
         model, seconds, _ = train(rate, setup)
-        finals.append((corpus.loss(model, llama.context, DEVICE), seconds))
-        report(shape, peer, setup, f"rate {rate}", f"loss {finals[-1][0]:.3f}", f"{seconds:.0f} s + {compiling:.0f} s")
-    steps = statistics.median(seconds for _, seconds in finals)
-    return min(finals)[0], steps, min(steps + compiling, *(time for time, setup in trials if not setup["compiled"]))
+        finals.append((corpus.loss(model, llama.context, DEVICE), seconds, seconds + compiling * setup["compiled"]))
+        report(shape, peer, setup, f"rate {rate}", "loss {:.3f}, {:.0f} s, {:.0f} s in all".format(*finals[-1]))
+    return map(min, zip(*finals, strict=True))
 
 
 def race(corpus, peers):
