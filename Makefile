@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test test-full hub-models docs
+.PHONY: install demo lint test test-full hub-models services docs
 
 install: .venv/installed
 
@@ -23,7 +23,7 @@ lint: install
 test: install
 	$(BIN)/pytest -m 'not slow'
 
-test-full: hub-models
+test-full: hub-models services
 	$(BIN)/pytest
 
 # Tests never download; those that compare with these models are skipped without them.
@@ -31,6 +31,13 @@ hub-models: install
 	for model in openai-community/gpt2 HuggingFaceTB/SmolLM2-135M-Instruct; do \
 		$(BIN)/hf download --quiet $$model --include '*.json' --include model.safetensors --exclude '*/*' || exit; \
 	done
+
+# Programs that the slow tests start. Those that need one are skipped without it.
+services: .services/bin/weed
+
+.services/bin/weed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.services --channel conda-forge \
+		seaweedfs postgresql docker-compose shellcheck
 
 docs: install
 	$(BIN)/python docs/make_reference.py > docs/recipe.md

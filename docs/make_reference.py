@@ -3,7 +3,7 @@
 import json
 from datetime import timedelta
 
-from pfm_core.corpus.settings import C4, Dedup, Filter, Quality, Source
+from pfm_core.corpus.settings import C4, Dedup, Exclude, Filter, Quality, Source
 from pfm_core.models.settings import Shape
 from pfm_core.tasks.settings import Evaluate, TaskFile
 from pfm_core.training.settings import Finetune, Phase, Pretrain, Training
@@ -26,6 +26,7 @@ SECTIONS = [
     ("`filter.c4`", C4, ()),
     ("`filter.quality`", Quality, ()),
     ("`dedup`", Dedup, ()),
+    ("`exclude`", Exclude, ()),
     ("`tokenizer`", Tokenizer, ()),
     ("`pretrain`", Pretrain, (Training,)),
     ("`pretrain.model`", Shape, ()),

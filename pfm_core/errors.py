@@ -3,17 +3,32 @@
 import difflib
 from collections.abc import Iterable
 
+from pfm_core.redaction import redacted
+
 
 class Failure(Exception):
     """Work could not be finished, for the reason given."""
 
     exit_status = 1
 
+    def __init__(self, message: str) -> None:
+        super().__init__(redacted(message))
+
+
+class Outage(Failure):
+    """Storage is full or out of reach, which may pass."""
+
 
 class Mistake(Failure):
     """The recipe, an argument or a file that they name is wrong."""
 
     exit_status = 2
+
+
+class Rejection(Failure):
+    """A model does not meet the conditions for production."""
+
+    exit_status = 3
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

@@ -13,7 +13,7 @@ import xxhash
 from fsspec.utils import glob_translate
 
 from pfm_core import storage
-from pfm_core.errors import Mistake
+from pfm_core.errors import Mistake, Outage
 
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz", ".tgz": "gzip"}
 # Under these keys the filesystems report what changes when a file does; the first one found counts.
@@ -38,8 +38,14 @@ class File:
         return ".tar" if self.name.lower().endswith(".tgz") else os.path.splitext(name)[1].lower()
 
     def is_unchanged(self) -> bool:
-        system, path = storage.filesystem(self.url)
-        return _file(self.url, self.name, system.info(path)) == self
+        return (info := _info(self.url)) is not None and _file(self.url, self.name, info) == self
+
+
+def _info(url: str) -> dict[str, Any] | None:
+    """fsspec's `isfile` and `exists` would report an outage as a missing file."""
+    with storage.filesystem(url) as (system, path), suppress(FileNotFoundError, NotADirectoryError):
+        return dict(system.info(os.path.realpath(path) if storage.is_local(url) else path))
+    return None
 
 
 def _file(url: str, name: str, info: dict[str, Any]) -> File:
@@ -51,31 +57,30 @@ def _file(url: str, name: str, info: dict[str, Any]) -> File:
 
 
 def one_file(url: str) -> File:
-    system, path = storage.filesystem(url)
-    if not system.isfile(path):
+    if not (info := _info(url)) or info["type"] != "file":
         raise Mistake(f"There is no file {url}.")
-    return _file(url, url.partition("?")[0].rpartition("/")[2], system.info(path))
+    return _file(url, url.partition("?")[0].rpartition("/")[2], info)
 
 
 def find_files(location: str) -> list[File]:
     """The files at `location`, by name. A path that exists is not a glob; hidden files are left out."""
-    system, path = storage.filesystem(location)
-    if system.isfile(path):
-        return [one_file(location)]
-    root, pattern = path, ""
-    while re.search(r"[*?\[]", root) and not system.exists(root):
+    root, pattern = location, ""
+    while not (info := _info(root)) and re.search(r"[*?\[]", root) and storage.is_seekable(root):
         root, _, last = root.rpartition("/")
         pattern = f"{last}/{pattern}".rstrip("/")
-    if not system.isdir(root):
+    if not info or (pattern and info["type"] != "directory"):
         raise Mistake(f"{location} does not exist.")
+    if info["type"] != "directory":
+        return [one_file(location)]
 
     # A glob that matches a folder takes what is in it.
     matches = re.compile("|".join(map(glob_translate, [pattern, f"{pattern}/**"] if pattern else ["**"])), re.I)
-    listing = _walk(root) if storage.is_local(location) else system.find(root, detail=True)
+    with storage.filesystem(root) as (system, path):
+        listing = _walk(path) if storage.is_local(location) else system.find(path, detail=True)
     found = [
         _file(entry if storage.is_local(location) else system.unstrip_protocol(entry), name, info)
         for entry, info in listing.items()
-        if matches.match(name := entry[len(root) :].lstrip("/")) and "/." not in f"/{name}"
+        if matches.match(name := entry[len(path) :].lstrip("/")) and "/." not in f"/{name}" and entry[-1] != "/"
     ]
     if not found:
         raise Mistake(f"No file matches {location}." if pattern else f"The folder {location} holds no files.")
@@ -101,13 +106,13 @@ def _refuse(error: OSError) -> None:
 
 
 def content_hashes(files: Sequence[File]) -> list[str]:
-    """A hash of each local file's bytes, remembered while its stamp lasts; a remote file's stamp."""
+    """A hash of each local file's bytes, remembered while its stamp lasts; or the stamps of remote files."""
+    if not storage.is_local(files[0].url):
+        return [file.stamp for file in files]
     memo = str(storage.cache_folder() / "hashes" / storage.digest(files[0].url))
     known = storage.read_json(memo) or {}
 
     def content_hash(file: File) -> str:
-        if not storage.is_local(file.url):
-            return file.stamp
         with open(file.url, "rb") as content:
             return hashlib.file_digest(content, xxhash.xxh3_128).hexdigest()
 
@@ -115,6 +120,6 @@ def content_hashes(files: Sequence[File]) -> list[str]:
     if new := {key: file for key, file in zip(keys, files, strict=True) if key not in known}:
         with ThreadPoolExecutor() as pool:
             known.update(zip(new, pool.map(content_hash, new.values()), strict=True))
-        with suppress(OSError):  # only a memo
+        with suppress(OSError, Outage):  # only a memo
             storage.write_json(memo, {key: known[key] for key in keys})
     return [known[key] for key in keys]

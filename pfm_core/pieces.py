@@ -21,6 +21,7 @@ class Piece:
     kept_bytes: int
     verdicts: str | None = None  # a table with a row per document, whose `reason` is null if it is kept
     signals: Sequence[str] = ()  # the filter's tables, each with a row per document
+    original: str | None = None  # `documents` before the filter edited them
 
 
 def parquet(table: "pa.Table", **options: Any) -> bytes:
@@ -32,9 +33,16 @@ def parquet(table: "pa.Table", **options: Any) -> bytes:
     return bytes(sink.getvalue())
 
 
+def read_table(url: str, columns: list[str] | None = None) -> "pa.Table":
+    import pyarrow.parquet as pq
+
+    with storage.open_file(url) as file:
+        return pq.ParquetFile(file).read(columns, use_threads=False).combine_chunks()
+
+
 @dataclass(frozen=True)
 class Store:
-    """Parquet tables named by their content, so that equal results are equal names."""
+    """Parquet tables named by their content, so that equal results are equal names. Only a purge changes one."""
 
     root: str
 
@@ -53,10 +61,7 @@ class Store:
         return name
 
     def get(self, name: str, columns: list[str] | None = None) -> "pa.Table":
-        import pyarrow.parquet as pq
-
-        with storage.open_file(self.url(name)) as file:
-            return pq.ParquetFile(file).read(columns, use_threads=False).combine_chunks()
+        return read_table(self.url(name), columns)
 
     def column(self, name: str, column: str) -> "pa.Array":
         return self.get(name, [column])[column].combine_chunks()

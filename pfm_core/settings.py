@@ -41,7 +41,9 @@ def _count(given: Any) -> Any:
 def locate(given: str, info: ValidationInfo) -> str:
     if "://" in given:
         return given.removeprefix("file://").rstrip("/")
-    return os.path.abspath(os.path.join((info.context or {}).get("folder", ""), os.path.expanduser(given)))
+    path = os.path.join((info.context or {}).get("folder", ""), os.path.expanduser(given))
+    scheme, is_url, rest = path.partition("://")
+    return f"{scheme}://{os.path.normpath(rest)}" if is_url else os.path.abspath(path)
 
 
 def _model_name(given: str, info: ValidationInfo) -> str:

@@ -1,9 +1,9 @@
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
@@ -14,6 +14,8 @@ _CACHE = tempfile.TemporaryDirectory(prefix="pfm-tests-")
 os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "huggingface"))
 os.environ |= {"XDG_CACHE_HOME": _CACHE.name, "PREFECT_HOME": f"{_CACHE.name}/prefect", "HF_HUB_OFFLINE": "1"}
 os.environ.pop("PREFECT_API_URL", None)
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["PATH"] += f"{os.pathsep}{Path(__file__).parents[1] / '.services/bin'}"
 os.environ["OMP_NUM_THREADS"] = "1"  # on tiny tensors and a busy machine, threads only wait for each other
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # for the processes that tests start
 
@@ -38,14 +40,15 @@ def tokenizer():
 
 @pytest.fixture(scope="session")
 def ui():
-    """The address of a `pfm ui`, which every run in these tests then reports to."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    """A `pfm ui`, which every run in these tests then reports to."""
+    from services import UI, free_port
+
+    port = free_port()
     command = [sys.executable, "-m", "pfm_flows", "ui", "--port", str(port)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert f"http://127.0.0.1:{port}" in process.stdout.readline()
-            yield f"http://127.0.0.1:{port}"
+            yield UI(f"http://127.0.0.1:{port}", Path(os.environ["PREFECT_HOME"], "password").read_text())
         finally:
             process.terminate()
 
@@ -66,3 +69,26 @@ def isolate():
     if not (shutil.which("unshare") and shutil.which("ip")) or subprocess.run([*command, "true"]).returncode:
         pytest.skip("cannot make a network namespace")
     return command
+
+
+@pytest.fixture
+def page():
+    """In a browser in which no name resolves, so that it reaches nothing but our servers."""
+    from playwright.sync_api import sync_playwright
+
+    from services import program
+
+    arguments = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program("chromium"), args=arguments)
+        yield browser.new_page(viewport={"width": 1280, "height": 900})
+
+
+@pytest.fixture
+def environment(tmp_path):
+    """A new user's: no settings for Ray or Prefect, and an empty home. `RUN` marks the processes."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "PREFECT_", "XDG_"))}
+    for name in ("DO_NOT_TRACK", "GLOO_SOCKET_IFNAME", "no_proxy", "NO_PROXY", "HF_HUB_OFFLINE"):
+        inherited.pop(name, None)
+    (tmp_path / "home").mkdir()
+    return inherited | {"HOME": str(tmp_path / "home"), "RUN": uuid.uuid4().hex}

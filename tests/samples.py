@@ -9,13 +9,14 @@ import time
 import numpy as np
 import yaml
 
+from pfm_core import storage
 from pfm_core.corpus import dedup
 from pfm_core.corpus.filters import verdicts as filtering
 from pfm_core.corpus.ingest import ingest
 from pfm_core.corpus.readers import Span
 from pfm_core.corpus.settings import Dedup, Source
 from pfm_core.files import one_file
-from pfm_core.pieces import Piece
+from pfm_core.pieces import Piece, read_table
 
 NOUNS = "river baker violin harbour meadow lantern glacier market pilot orchard tunnel comet otter mill".split()  # noqa: SIM905
 VERBS = "crosses paints follows repairs watches carries greets measures hides wakes".split()  # noqa: SIM905
@@ -89,12 +90,44 @@ def curated(store, folder, parts, settings=None, partitions=2, limit=0):
     return pieces
 
 
-def wait_for(condition, seconds=240):
+def wait_for(condition, seconds=240, pause=0.05):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.05)
+        time.sleep(pause)
 
 
 def logged_steps(recipe):
     return sum(log.read_bytes().count(b"\n") for log in recipe.parent.glob("workspace/pretrain/*/metrics.jsonl"))
+
+
+def change(recipe, **sections):
+    recipe.write_text(yaml.safe_dump(yaml.safe_load(recipe.read_text()) | sections, sort_keys=False))
+
+
+def ran(result):
+    return [name for name, state in states(result).items() if state == "ran"]
+
+
+def gibberish(count):
+    """Text that passes the filter, and teaches a model nothing."""
+    rng = random.Random(0)
+    return [" ".join("".join(rng.choices("qxzjkvwy", k=5)) for _ in range(40)) for _ in range(count)]
+
+
+def stored_text(workspace, tokenizer):
+    """All that can be read in a workspace: its files, their tables, and their tokens."""
+    found = []
+    for path, size in storage.sizes(workspace).items():
+        if path.endswith(".parquet"):
+            rows = read_table(f"{workspace}/{path}").to_pylist()
+            found += [tokenizer.decode(row["tokens"]) if path.startswith("pieces/shards") else str(row) for row in rows]
+        elif size:
+            found.append(storage.read(f"{workspace}/{path}").decode(errors="replace"))
+    return "\n".join(found)
+
+
+SCRIPT = "<script>document.title='broken'</script><img src=x onerror=alert(1)>"
+_PRIVATE = f"Zebulon hides a quince in the cellar. {' '.join(stories(6, seed=77))}"
+# A document, and two duplicates of it.
+TAKEN_DOWN = {"private": _PRIVATE, "copy": _PRIVATE, "near": f"{_PRIVATE} Write to z@example.org."}

@@ -1,113 +1,91 @@
-"""A run of a recipe: a Prefect flow with a task for each stage."""
+"""A run as a Prefect flow, with a task for each stage."""
 
 import time
-import traceback
-from contextlib import ExitStack, suppress
-from typing import Any
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
 
-from pfm_core import storage
-from pfm_core.errors import Failure, Mistake
+from pfm_core.errors import Rejection
 from pfm_flows.engines import server
-from pfm_flows.engines.cluster import Cluster
-from pfm_flows.pipeline import Step, artifacts, open_pipeline
-from pfm_flows.recipe import Recipe
-from pfm_flows.stages.job import Job
+from pfm_flows.runner import Run
+from pfm_flows.session import Session, session_for
 from pfm_flows.summary import headline
-from pfm_flows.terminal import Terminal
-from pfm_flows.workspace import Artifact, new_log
+
+if TYPE_CHECKING:
+    from prefect.states import State
 
 
-class Run:
-    def __init__(self, recipe: Recipe, until: str | None, only: str | None) -> None:
-        self.pipeline = open_pipeline(recipe, until, only)
-        self.steps = self.pipeline.checked_plan()
-        try:
-            self.log = new_log(self.pipeline.workspace)
-        except OSError as error:
-            raise Mistake(f"workspace: cannot write in {recipe.workspace}: {error.strerror}.") from None
-
-    def result(self) -> dict[str, Any]:
-        return {"stages": {name: step.report() for name, step in self.steps.items()}, "log": str(self.log)}
-
-    def execute(self) -> None:
-        recipe = self.pipeline.recipe
-        self.pipeline.listing.record_arrivals(recipe)
-        with Terminal(self.log) as self.terminal, ExitStack() as engines:
-            try:
-                self.terminal.begin("starting Prefect")
-                engines.enter_context(server.connection())
-                self.cluster = engines.enter_context(Cluster(recipe.cluster.address))
-                self._run_flow()
-            except Failure:
-                raise
-            except Exception as error:
-                traceback.print_exc()
-                last_line = f"{type(error).__name__}: {error}".strip().splitlines()[-1]
-                raise Failure(f"{last_line}\nThe details are in {self.log}.") from error
-            finally:
-                self.terminal.begin("stopping")
-        # What we didn't run is up to date again if its inputs came out as before.
-        for name in self.steps:
-            if name not in self.pipeline.targets:
-                self.steps[name] = self.pipeline.assess(name, artifacts(self.steps))
-
-    def _run_flow(self) -> None:
+def execute(run: Run, session: Session | None = None) -> None:
+    """Raises the run's error, if it has one."""
+    with ExitStack() as stack:
+        current = session or stack.enter_context(session_for(run.recipe))
+        current.terminal.begin("starting Prefect")
+        is_brief = stack.enter_context(server.connection())
         import prefect
-        from prefect.cache_policies import NO_CACHE
-        from prefect.states import Completed
 
-        @prefect.task(task_run_name="{name}", cache_policy=NO_CACHE, persist_result=False)
-        def stage(name: str) -> Any:
-            step = self._settle(name)
-            outcome = headline(name, step.report())
-            prefect.get_run_logger().info("%s (%s): %s", step.state, step.reason, outcome)
-            self.terminal.finish(name, step.report(), outcome)
-            return Completed(name="Cached" if step.state == "cached" else "Completed", message=outcome)
+        title = f"{run.recipe.name} {time.strftime('%Y-%m-%d %H:%M:%S')}"
 
-        recipe = self.pipeline.recipe
-        title = f"{recipe.name} {time.strftime('%Y-%m-%d %H:%M:%S')}"
-
-        @prefect.flow(name=recipe.name, flow_run_name=title, persist_result=False)
-        def pipeline(stages: list[str]) -> None:
+        @prefect.flow(name=run.recipe.name, flow_run_name=title, persist_result=False)
+        def pipeline(stages: list[str]) -> "State[Any]":
             states: dict[str, Any] = {}
-            with server.awaiting_task_runs(states):
-                for name in stages:
-                    before = [states[need] for need in self.pipeline.stages[name].needs if need in states]
-                    states[name] = stage.with_options(name=name)(name, wait_for=before, return_state=True)
-                    states[name].result()
+            with server.awaiting_task_runs(states if is_brief else None):
+                return run_stages(run, current, states)
 
-        pipeline(self.pipeline.targets)
+        ending = pipeline(run.pipeline.targets, return_state=True)
+    if ending.is_cancelled():
+        raise KeyboardInterrupt
+    if run.error:
+        raise run.error
+    ending.result()
 
-    def _settle(self, name: str) -> Step:
-        """Find a stage's artifact, or make it."""
-        self.terminal.begin(name)
-        done, force = artifacts(self.steps), name in self.pipeline.forced
-        step = self.pipeline.assess(name, done, force)
-        if not step.artifact:
-            with self.pipeline.workspace.lease(name, step.key, lambda: self.terminal.note("waiting for another run")):
-                step = self.steps[name] = self.pipeline.assess(name, done, force)
-                if not step.artifact:
-                    self._make(step, force)
-        self.steps[name] = step
-        return step
 
-    def _make(self, step: Step, force: bool) -> None:
-        assert step.attempt, "its inputs are settled"
-        folder, started = step.attempt, time.monotonic()
-        store = self.pipeline.workspace.store
-        job = Job(folder, step.identity, artifacts(self.steps), store, self.cluster, self.terminal, force)
+def run_stages(run: Run, session: Session, states: dict[str, Any]) -> "State[Any]":
+    """The body of a flow, and its final state. Errors end up in `run.error`, so Prefect sees only their message."""
+    import prefect
+    from prefect.cache_policies import NO_CACHE
+    from prefect.states import Cancelled, Completed
+
+    from pfm_flows.monitoring.live import LiveView
+    from pfm_flows.monitoring.results import publish_run, publish_stage
+
+    @prefect.task(task_run_name="{name}", cache_policy=NO_CACHE, persist_result=False)
+    def stage(name: str) -> Any:
+        with view.stage(name):
+            step = run.settle(name)
+        outcome = headline(name, step.report()) if step.artifact else step.reason
+        if step.state != "failed":
+            prefect.get_run_logger().info("%s (%s): %s", step.state, step.reason, outcome)
+            session.terminal.finish(name, step.report(), outcome)
+        if step.state == "ran":
+            publish_stage(run.recipe.name, step)
+        names = {"cached": "Cached", "pending": "Held"}
+        return failed_state(run) if run.error else Completed(name=names.get(step.state, "Completed"), message=outcome)
+
+    with LiveView(run.recipe, session.terminal) as view:
         try:
-            storage.remove(f"{folder}/failure.json")
-            if step.stage.name == "pretrain":
-                self.pipeline.listing.freeze(self.pipeline.recipe)
-            output = step.stage.run(job)
+            with run.turn(session):
+                for name in run.pipeline.targets:
+                    before = [states[need] for need in run.pipeline.stages[name].needs if need in states]
+                    states[name] = stage.with_options(name=name)(name, wait_for=before, return_state=True)
+                    if not run.error:
+                        states[name].result()
+                    if run.error or run.steps[name].held:
+                        break
+        except KeyboardInterrupt:
+            if not view.cancelled:
+                raise
+            return Cancelled(message=f"What is finished is kept. To resume: {run.request.command}")
         except Exception as error:
-            step.state, step.reason = "failed", str(error) or repr(error)
-            with suppress(OSError):  # the disk may be what failed
-                storage.write_json(f"{folder}/failure.json", step.reason)
-            raise
-        seconds = time.monotonic() - started
-        artifact = Artifact(folder, step.identity, output.digest, output.stats, output.files, seconds, time.time())
-        artifact.commit()
-        step.state, step.artifact = "ran", artifact
-        step.stage.tidy(job)
+            run.error = session.explained(error)
+
+        if run.did_work:
+            publish_run(run)
+        if run.error and (run.did_work or not isinstance(run.error, Rejection)):
+            view.tell("rejected" if isinstance(run.error, Rejection) else "failed", str(run.error))
+            return failed_state(run)
+    return Completed(name="Completed" if run.did_work else "Cached", message=f"The report: {run.files['report']}")
+
+
+def failed_state(run: Run) -> "State[Any]":
+    from prefect.states import Failed
+
+    return Failed(name="Rejected" if isinstance(run.error, Rejection) else "Failed", message=str(run.error))

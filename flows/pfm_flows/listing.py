@@ -1,11 +1,14 @@
 """The input files of a run, in the order in which they arrived."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
 
 from pfm_core import storage
 from pfm_core.errors import Mistake
 from pfm_core.files import File, content_hashes, find_files
+from pfm_core.redaction import redacted
 from pfm_flows.recipe import Recipe
+from pfm_flows.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -51,22 +54,29 @@ class Listing:
         if ours.keys() - known.keys():
             storage.write_json(_state(recipe, "arrivals"), ours | known)
 
-    def freeze(self, recipe: Recipe) -> None:
-        """Keep this list for finishing a pretraining that starts on it."""
-        storage.write_json(_state(recipe, "frozen"), {"paths": _paths(recipe), **asdict(self)})
+    def freeze(self, recipe: Recipe, key: str) -> None:
+        """Keep this list for finishing the pretraining of that key, which will not have to read the files again."""
+        entries = [replace(entry, file=replace(entry.file, url=redacted(entry.file.url))) for entry in self.entries]
+        storage.write_json(
+            _state(recipe, f"frozen/{key}"), {"paths": _paths(recipe), **asdict(replace(self, entries=entries))}
+        )
 
     @staticmethod
-    def frozen(recipe: Recipe) -> "Listing | None":
-        saved = storage.read_json(_state(recipe, "frozen"))
-        if not saved or saved["paths"] != _paths(recipe):
-            return None
-        entries = [Entry(**entry | {"file": File(**entry["file"])}) for entry in saved["entries"]]
-        return Listing(entries, saved["skipped"])
+    def thaw(recipe: Recipe, key: str) -> None:
+        storage.remove(_state(recipe, f"frozen/{key}"))
+
+    @staticmethod
+    def frozen(recipe: Recipe) -> Iterator["Listing"]:
+        folder = _state(recipe, "frozen").removesuffix(".json")
+        for name in storage.names(folder):
+            if (saved := storage.read_json(f"{folder}/{name}")) and saved["paths"] == _paths(recipe):
+                entries = [Entry(**entry | {"file": File(**entry["file"])}) for entry in saved["entries"]]
+                yield Listing(entries, saved["skipped"])
 
 
 def _paths(recipe: Recipe) -> dict[str, str]:
-    return {name: source.path for name, source in recipe.sources.items()}
+    return {name: redacted(source.path) for name, source in recipe.sources.items()}
 
 
 def _state(recipe: Recipe, name: str) -> str:
-    return f"{recipe.workspace}/recipes/{recipe.name}/{name}.json"
+    return Workspace(recipe.workspace).state(recipe.name, name)

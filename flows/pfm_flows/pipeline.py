@@ -1,6 +1,5 @@
 """The graph of a recipe's stages, and for each whether it is cached and if not, why."""
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,9 +8,10 @@ from pfm_core import storage
 from pfm_core.errors import Mistake, suggest
 from pfm_core.training import history
 from pfm_flows.listing import Listing
+from pfm_flows.production import Production
 from pfm_flows.recipe import Recipe
-from pfm_flows.stages import Inputs, Stage, stages_of
-from pfm_flows.workspace import Artifact, Workspace
+from pfm_flows.stages import Inputs, Occasion, Stage, stages_of
+from pfm_flows.workspace import Artifact, Workspace, key_of
 
 
 @dataclass
@@ -25,10 +25,11 @@ class Step:
     artifact: Artifact | None = None
     attempt: str | None = None  # the folder in which it would run
     failure: str | None = None  # of an earlier run in that folder
+    held: bool = False  # by `on_new_data: data-only`
 
     @property
     def key(self) -> str:
-        return storage.digest(self.identity)[:16]
+        return key_of(self.identity)
 
     @property
     def has_checkpoint(self) -> bool:
@@ -50,13 +51,22 @@ class Pipeline:
         if until and only:
             raise Mistake("Give --until or --only, not both.")
         self.recipe, self.listing, self.workspace = recipe, listing, Workspace(recipe.workspace)
-        self.stages = {stage.name: stage for stage in stages_of(recipe, listing)}
+        self.production = Production.of(self.workspace, recipe.name)
+        self.stages = {stage.name: stage for stage in stages_of(Occasion(recipe, listing, self.production))}
+        self.data_only = recipe.on_new_data == "data-only" and bool(recipe.sources) and not (until or only)
         self.forced = self._named(only) if only else []
         wanted = set(self._named(until) if until else self.stages)
         for stage in reversed(self.stages.values()):
             if stage.name in wanted:
                 wanted.update(stage.needs)
         self.targets = self.forced or [name for name in self.stages if name in wanted]
+
+    @property
+    def borrowed(self) -> dict[str, str]:
+        """The folders of this workspace that the recipe takes a model or tokenizer `from`."""
+        origins = {"tokenizer.from": self.recipe.tokenizer.origin, "pretrain.from": self.recipe.pretrain.origin}
+        inside = f"{self.workspace.root}/"
+        return {key: url.removeprefix(inside) for key, url in origins.items() if url and url.startswith(inside)}
 
     def _named(self, name: str) -> list[str]:
         """The stage of that name, or for `finetune` and `evaluate` all of that kind."""
@@ -66,14 +76,11 @@ class Pipeline:
 
     def assess(self, name: str, done: Inputs, force: bool = False) -> Step:
         stage = self.stages[name]
+        if not force and (kept := stage.kept()):
+            return Step(stage, "cached", f"kept, as on_new_data is {self.recipe.on_new_data}", kept.identity, kept)
         if waiting := [need for need in stage.needs if need not in done]:
             return Step(stage, "pending", f"waits for {waiting[0]}")
-        identity = {
-            "version": stage.version,
-            "settings": json.loads(json.dumps(stage.settings(done))),
-            "inputs": {f"the output of {need}": done[need].digest for need in stage.needs} | stage.outside_inputs(),
-        }
-        step = Step(stage, "cached", "up to date", identity)
+        step = Step(stage, "cached", "up to date", identity := stage.identity(done))
         step.artifact, step.attempt = self.workspace.attempts(name, step.key)
         if step.artifact and not force:
             return step
@@ -82,8 +89,10 @@ class Pipeline:
             step.reason = "resumes from its checkpoint, on the files that it began with"
         elif step.artifact:
             step.reason = "asked for with --only"
-        elif latest := self.workspace.latest(name):
-            step.reason = "; ".join(_changes(latest.identity, identity))
+        elif last := self.workspace.last_used(self.recipe.name, name):
+            if name == "pretrain" and self.data_only and done["shard"].digest not in last.identity["inputs"].values():
+                return Step(stage, "pending", "on_new_data is data-only; `--until pretrain` trains", held=True)
+            step.reason = "; ".join(_changes(last.identity, identity))
         else:
             step.reason = "has not run yet"
         if not (force or step.has_checkpoint) and (parent := stage.head_start(done, identity, step.attempt)):
@@ -104,7 +113,7 @@ class Pipeline:
             for need in self.stages[name].needs:
                 if need not in self.targets and not steps[need].artifact:
                     raise Mistake(f"{name} needs {need}, which is not up to date. Use --until {name} instead.")
-            if not steps[name].artifact:
+            if not steps[name].artifact and not steps[name].held:
                 self.stages[name].outside_inputs()
                 self.stages[name].check(artifacts(steps))
         return steps
@@ -116,7 +125,7 @@ def artifacts(steps: Mapping[str, Step]) -> Inputs:
 
 def open_pipeline(recipe: Recipe, until: str | None = None, only: str | None = None) -> Pipeline:
     """The recipe's pipeline on today's files, unless a pretraining on an earlier list is unfinished."""
-    if frozen := Listing.frozen(recipe):
+    for frozen in Listing.frozen(recipe):
         pipeline = Pipeline(recipe, frozen, until, only)
         if "pretrain" in pipeline.targets:
             pretrain = pipeline.plan()["pretrain"]

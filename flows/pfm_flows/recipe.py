@@ -1,14 +1,17 @@
 """The recipe: the settings of every stage, and how they must fit together."""
 
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationError, model_validator
 
-from pfm_core.corpus.settings import Dedup, Filter, Source
+from pfm_core.corpus.settings import Dedup, Exclude, Filter, Source
 from pfm_core.errors import suggest
 from pfm_core.settings import Count, Location, ModelName, Settings
+from pfm_core.tasks import TASKS
 from pfm_core.tasks.settings import Evaluate
 from pfm_core.training.settings import Finetune, Pretrain
+from pfm_flows.conditions import Condition
 
 
 def _name(name: str) -> str:
@@ -18,6 +21,18 @@ def _name(name: str) -> str:
 
 
 Name = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_name)]
+
+
+def _receiver(given: SecretStr) -> SecretStr:
+    if not re.fullmatch(r"https?://\S+|\$\w+|[a-z0-9-]+/[a-z0-9-]+", given.get_secret_value()):
+        raise ValueError("should be a URL, a $VARIABLE that holds one, or a Prefect block such as slack-webhook/team")
+    return given
+
+
+_Conditions = Annotated[
+    list[Annotated[str, AfterValidator(lambda text: Condition.parse(text).text)]],
+    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+]
 
 
 class Cluster(Settings):
@@ -51,10 +66,18 @@ class Recipe(Settings):
     sources: dict[Name, Source] = {}
     filter: Filter = Filter()
     dedup: Dedup = Dedup()
+    exclude: Exclude = Exclude()
     tokenizer: Tokenizer = Tokenizer()
     pretrain: Pretrain = Pretrain()
     finetune: dict[Name, Finetune] = {}
     evaluate: dict[Name, Evaluate] = {}
+    promote: _Conditions | None = None
+    """[Conditions](operations.md#promotion) for the `production` alias, such as `mood.accuracy >= production - 1%`."""
+    on_new_data: Literal["retrain", "continue", "data-only"] = "retrain"
+    """Whether [new data](operations.md#new-data) makes a new model, trains production's on, or is only prepared."""
+    notify: Annotated[SecretStr, AfterValidator(_receiver)] | None = None
+    """Who [hears](operations.md#notifications) of failures, stalls and rejections: a webhook's URL, a `$VARIABLE` that
+    holds one, or a Prefect block."""
 
     def filter_of(self, source: str) -> Filter:
         """The recipe's filter, with the keys that the source sets instead."""
@@ -102,4 +125,14 @@ class Recipe(Settings):
                 raise ValueError(f"evaluate.{name}.of: '{subject}' is trained to {task}, not for {evaluation.task}")
             if evaluation.task == "classify" and subject == "pretrain" and self.sources:
                 raise ValueError(f"evaluate.{name}: classify needs a classifier. Name a finetune with `of`")
+        return self
+
+    @model_validator(mode="after")
+    def _check_conditions(self) -> Self:
+        metrics = {"pretrain": ("bits_per_byte",)} if self.sources else dict[str, tuple[str, ...]]()
+        metrics |= {name: TASKS[evaluation.task].metrics for name, evaluation in self.evaluate.items()}
+        scores = [f"{name}.{metric}" for name in metrics for metric in metrics[name]]
+        for condition in map(Condition.parse, self.promote or ()):
+            if condition.score not in scores:
+                raise ValueError(f"promote: there is no score '{condition.score}'. {suggest(condition.score, scores)}")
         return self

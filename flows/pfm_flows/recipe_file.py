@@ -9,27 +9,34 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from pfm_core import storage
 from pfm_core.errors import Mistake
 from pfm_flows.recipe import Recipe
 
 Place = tuple[str, ...]  # keys, from the top down
+Overrides = Mapping[str, Any] | Sequence[str]  # {"a.b": value}, or "a.b=value" as on the command line
 
 
-def load_recipe(path: str | os.PathLike[str], overrides: Mapping[str, Any] | Sequence[str] = ()) -> Recipe:
-    file = Path(path)
+def load_recipe(path: str | os.PathLike[str], overrides: Overrides = ()) -> Recipe:
+    file = os.fspath(path)
     content, lines = _parse(file)
     origins = {place: f"{file}:{line}" for place, line in lines.items()}
-    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_assignment, overrides):
+    for key, value in assignments(overrides).items():
         place = tuple(key.split("."))
         content = _with(content, place, value)
         for depth in range(1, len(place)):
             origins.setdefault(place[:depth], "--set")
         origins = {known: at for known, at in origins.items() if known[: len(place)] != place} | {place: "--set"}
-    content.setdefault("name", re.sub(r"[^\w-]", "-", file.stem))
+    content.setdefault("name", re.sub(r"[^\w-]", "-", Path(file).stem))
     try:
-        return Recipe.model_validate(content, context={"folder": file.absolute().parent})
+        return Recipe.model_validate(content, context={"folder": os.path.dirname(located(file))})
     except ValidationError as error:
-        raise Mistake(explain(error, origins, str(file))) from None
+        raise Mistake(explain(error, origins, file)) from None
+
+
+def located(path: str | os.PathLike[str]) -> str:
+    """A recipe's URL, or its path from the root."""
+    return os.path.abspath(path) if storage.is_local(os.fspath(path)) else os.fspath(path)
 
 
 def explain(error: ValidationError, origins: Mapping[Place, str], otherwise: str) -> str:
@@ -56,12 +63,14 @@ def explain(error: ValidationError, origins: Mapping[Place, str], otherwise: str
     return "\n".join(lines.values())
 
 
-def _parse(file: Path) -> tuple[dict[str, Any], dict[Place, int]]:
+def _parse(file: str) -> tuple[dict[str, Any], dict[Place, int]]:
     try:
-        text = file.read_bytes()
+        text = storage.read(file)
         content, tree = yaml.safe_load(text), yaml.compose(text)
     except OSError as error:
-        raise Mistake(f"Cannot read the recipe {file}: {error.strerror}. `pfm init` writes one.") from None
+        raise Mistake(
+            f"Cannot read the recipe {file}: {error.strerror or 'it does not exist'}. `pfm init` writes one."
+        ) from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise Mistake(f"{file}:{line}: not valid YAML: {error.problem}.") from None
@@ -82,6 +91,10 @@ def _places(node: yaml.Node | None, above: Place) -> Iterator[tuple[Place, int]]
         for key, value in node.value:
             yield (*above, key.value), key.start_mark.line + 1
             yield from _places(value, (*above, key.value))
+
+
+def assignments(overrides: Overrides) -> dict[str, Any]:
+    return dict(overrides if isinstance(overrides, Mapping) else map(_assignment, overrides))
 
 
 def _assignment(text: str) -> tuple[str, Any]:

@@ -4,7 +4,8 @@ import os
 import sys
 import time
 from collections import deque
-from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from collections.abc import Callable
+from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
@@ -13,6 +14,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.text import Text
 
+from pfm_core import storage
+from pfm_core.redaction import redacted
 from pfm_flows.summary import STATE_STYLES, amount, duration, printable
 
 _QUIET_SECONDS = 15  # between lines of progress, where there is no terminal to draw a bar on
@@ -22,10 +25,13 @@ _RATE_SECONDS = 30
 class Terminal:
     def __init__(self, log: Path) -> None:
         self.log = log
+        self.on_warning: Callable[[str, str | None], None] = lambda text, event: None
+        self.latest, self.share = "", 0.0  # the last note, and how much of the work is done
 
     def __enter__(self) -> Self:
         self._stack = stack = ExitStack()
-        log = stack.enter_context(self.log.open("a", buffering=1, encoding="utf-8", errors="replace"))
+        with storage.guarded(str(self.log)):
+            log = stack.enter_context(self.log.open("ab", buffering=0))
         sys.stdout.flush()
         # A notebook has its own stderr. Otherwise we keep the descriptor that we are about to divert.
         screen = sys.stderr
@@ -39,7 +45,7 @@ class Terminal:
         if sys.stderr is not sys.__stderr__:
             stack.enter_context(redirect_stdout(sys.__stdout__))
             stack.enter_context(redirect_stderr(sys.__stderr__))
-        stack.callback(sys.stdout.flush)
+        stack.callback(_flush_quietly)
 
         self.console = Console(file=screen, highlight=False, soft_wrap=True)
         self._bar = Progress(
@@ -63,19 +69,31 @@ class Terminal:
 
     def begin(self, name: str) -> None:
         self._name, self._printed = name, time.monotonic()
+        self.latest, self.share = "", 0.0
         self._history: deque[tuple[float, float]] = deque()
         self._bar.remove_task(self._task)
         self._task = self._bar.add_task(name, total=None, note="")
 
+    def heading(self, text: str) -> None:
+        self.console.print(Text(f"\n{printable(text)}", "bold"))
+
     def note(self, text: str) -> None:
+        self.latest = text
         self._bar.update(self._task, note=text)
         if not self.console.is_terminal and time.monotonic() - self._printed > _QUIET_SECONDS:
             self._printed = time.monotonic()
             self.console.print(Text(f"  {self._name}: {text}"))
 
-    def warn(self, text: str) -> None:
-        print(text)  # for the log
+    def record(self, text: str) -> None:
+        """Write to the log alone."""
+        with suppress(OSError):  # the disk may be full
+            os.write(2, f"{redacted(text)}\n".encode(errors="replace"))
+
+    def warn(self, text: str, event: str | None = None) -> None:
+        """An `event` is one that people want to be notified of."""
+        self.record(text := redacted(text))
         self.console.print(Text(f"Warning: {printable(text)}", "bold yellow"))
+        self.on_warning(text, event)
 
     def progress(self, done: float, total: float, unit: str, detail: str = "") -> None:
         """Show how far the current piece of work is, with its rate and the time left."""
@@ -89,6 +107,7 @@ class Terminal:
         if done > history[0][1]:
             rate = (done - history[0][1]) / (now - history[0][0])
             parts += [f"{amount(rate)}/s", f"{timedelta(seconds=round((total - done) / rate))} left"]
+        self.share = done / (total or 1)
         self._bar.update(self._task, completed=done, total=total)
         self.note("  ".join([*parts, detail]).strip())
 
@@ -98,3 +117,8 @@ class Terminal:
         self.console.print(Text.assemble(state, (f"{name:<20} ", "bold"), (f"{seconds:>7}  ", "dim"), outcome))
         for warning in report["stats"].get("warnings", ()):
             self.warn(warning)
+
+
+def _flush_quietly() -> None:
+    with suppress(OSError):
+        sys.stdout.flush()

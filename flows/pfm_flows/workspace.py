@@ -1,19 +1,31 @@
 """Where artifacts live: `WORKSPACE/STAGE/KEY-ATTEMPT/`, which counts once it holds its `manifest.json`."""
 
+import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import filelock
 
 from pfm_core import storage
 from pfm_core.errors import Failure
 from pfm_core.pieces import Piece, Store
 
 FORMAT = 1
+
+
+def key_of(identity: Mapping[str, Any]) -> str:
+    return storage.digest(identity)[:16]
+
+
+def read_record(url: str) -> dict[str, Any] | None:
+    if (record := storage.read_json(url)) and record.pop("format") > FORMAT:
+        raise Failure(f"{url} was written by a newer pfm. Upgrade pfm to use this workspace.")
+    return record  # type: ignore[no-any-return]
+
+
+def write_record(url: str, record: Mapping[str, Any]) -> None:
+    storage.write_json(url, {"format": FORMAT, **record})
 
 
 @dataclass(frozen=True)
@@ -28,15 +40,12 @@ class Artifact:
 
     @staticmethod
     def at(path: str) -> "Artifact | None":
-        if (manifest := storage.read_json(f"{path}/manifest.json")) is None:
-            return None
-        if manifest.pop("format") > FORMAT:
-            raise Failure(f"{path} was written by a newer pfm. Upgrade pfm to use this workspace.")
-        return Artifact(path, **manifest)
+        return Artifact(path, **manifest) if (manifest := read_record(f"{path}/manifest.json")) else None
 
     def commit(self) -> None:
-        manifest = {name: value for name, value in vars(self).items() if name != "path"}
-        storage.write_json(f"{self.path}/manifest.json", {"format": FORMAT, **manifest})
+        write_record(
+            f"{self.path}/manifest.json", {name: value for name, value in vars(self).items() if name != "path"}
+        )
 
     def pieces(self) -> list[Piece]:
         return [Piece(**piece) for piece in storage.read_json(f"{self.path}/pieces.json")]
@@ -50,11 +59,12 @@ class Workspace:
     def store(self) -> Store:
         return Store(f"{self.root}/pieces")
 
-    def local(self, name: str) -> Path:
-        """A folder on this machine for logs or locks: in the workspace, unless that is remote."""
-        home = Path(self.root) if storage.is_local(self.root) else storage.cache_folder() / storage.digest(self.root)
-        (home / name).mkdir(parents=True, exist_ok=True)
-        return home / name
+    def artifact(self, folder: str) -> Artifact | None:
+        return Artifact.at(f"{self.root}/{folder}")
+
+    def folder_of(self, artifact: Artifact | str) -> str:
+        """Records name folders from the workspace down, so that it can be moved."""
+        return (artifact if isinstance(artifact, str) else artifact.path).removeprefix(f"{self.root}/")
 
     def attempts(self, stage: str, key: str) -> tuple[Artifact | None, str]:
         """The newest complete attempt, and the folder of the one after it, which may have been begun."""
@@ -65,25 +75,39 @@ class Workspace:
                 return artifact, f"{folder}/{key}-{number + 1}"
         return None, f"{folder}/{key}-1"
 
-    def latest(self, stage: str) -> Artifact | None:
-        """The stage's last result, whatever its key."""
-        found = (Artifact.at(f"{self.root}/{stage}/{name}") for name in storage.names(f"{self.root}/{stage}"))
-        return max(filter(None, found), key=lambda artifact: artifact.finished, default=None)
+    def artifacts(self, stage: str) -> list[Artifact]:
+        """Every result of the stage, whatever its key, oldest first."""
+        found = (self.artifact(f"{stage}/{name}") for name in storage.names(f"{self.root}/{stage}"))
+        return sorted(filter(None, found), key=lambda artifact: artifact.finished)
 
-    @contextmanager
-    def lease(self, stage: str, key: str, on_wait: Callable[[], None]) -> Iterator[None]:
-        """Make other runs of the same artifact wait. The system frees the lease if this process dies."""
-        lock = filelock.FileLock(self.local("leases") / f"{stage}-{key}")
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            on_wait()
-            lock.acquire(poll_interval=0.2)
-        try:
-            yield
-        finally:
-            lock.release()
+    def recipes(self) -> list[str]:
+        return storage.names(f"{self.root}/recipes")
 
+    def state(self, recipe: str, name: str) -> str:
+        return f"{self.root}/recipes/{recipe}/{name}.json"
 
-def new_log(workspace: Workspace) -> Path:
-    return workspace.local("logs") / f"{time.strftime('%Y%m%d-%H%M%S')}.log"
+    def uses(self, recipe: str) -> dict[str, dict[str, str]]:
+        """Each stage's folder in the recipe's `usual` runs, and in the last with `changed` settings.
+
+        Under `begun` is the folder that such a run last worked in.
+        """
+        return {"usual": {}, "changed": {}} | (read_record(self.state(recipe, "uses")) or {})
+
+    def record_uses(self, recipe: str, kind: str, folders: Mapping[str, str]) -> None:
+        uses = self.uses(recipe)
+        write_record(self.state(recipe, "uses"), uses | {kind: {**uses[kind], **folders}})
+
+    def last_used(self, recipe: str, stage: str) -> Artifact | None:
+        folders = (uses[stage] for uses in self.uses(recipe).values() if stage in uses)
+        return next(filter(None, map(self.artifact, folders)), None)
+
+    def purged(self) -> list[str]:
+        """The tables in the store with the marks of all that was purged."""
+        return list((read_record(f"{self.root}/purged.json") or {}).get("marks", ()))
+
+    def new_log(self) -> Path:
+        """On this machine: in the workspace, unless that is remote."""
+        home = Path(self.root) if storage.is_local(self.root) else storage.cache_folder() / storage.digest(self.root)
+        with storage.guarded(str(home)):
+            (home / "logs").mkdir(parents=True, exist_ok=True)
+        return home / "logs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}.log"

@@ -41,15 +41,19 @@ class Group:
         """Each piece's document numbers, signatures, and reasons from the filter."""
         first = self.first
         for piece, signatures in self.pieces:
-            table = self.store.get(signatures)
-            columns = {name: table[name].to_numpy() for name in ("bytes", "words", "normal")}
-            for name, dtype in (("exact", np.uint64), ("minhash", np.uint8)):
-                column = table[name].chunk(0)
-                flat = np.frombuffer(column.buffers()[1], np.uint8)[: len(column) * column.type.byte_width]
-                columns[name] = flat.view(dtype).reshape(len(column), -1)
+            columns = signature_arrays(self.store.get(signatures))
             assert piece.verdicts, "dedup follows filter"
             yield np.arange(first, first + piece.rows), columns, self.store.column(piece.verdicts, "reason")
             first += piece.rows
+
+
+def signature_arrays(table: pa.Table) -> dict[str, Array]:
+    columns = {name: table[name].to_numpy() for name in ("bytes", "words", "normal")}
+    for name, dtype in (("exact", np.uint64), ("minhash", np.uint8)):
+        column = table[name].combine_chunks()
+        flat = np.frombuffer(column.buffers()[1], np.uint8, len(column) * column.type.byte_width)
+        columns[name] = flat.reshape(-1, column.type.byte_width).view(dtype)
+    return columns
 
 
 def store_signatures(store: Store, documents: str) -> str:
@@ -67,12 +71,17 @@ def held_out_limit(documents: int) -> int:
     return int(2**64 * min(max(0.01, 8 / documents), 0.1)) if documents >= 20 else 0
 
 
-def _bands(minhash: Array, threshold: float) -> Array:
+def bands(minhash: Array, threshold: float) -> Array:
     """A number for each band. They are so narrow that a pair 0.1 above the threshold nearly always shares one."""
     count, width = (16, 8) if threshold >= 0.8 else (32, 6) if threshold >= 0.7 else (51, 5)
     padded = np.zeros((len(minhash), count, 8), np.uint8)
     padded[..., :width] = minhash[:, : count * width].reshape(-1, count, width)
     return padded.view(np.int64)[..., 0] * 0x2545F4914F6CDD1D + np.arange(count)
+
+
+def alike(first: Array, second: Array, threshold: float) -> Array:
+    """Whether pairs of MinHashes are that similar. One in 256 of the hashes that differ has the same 8 bits."""
+    return np.asarray((first == second).mean(axis=1) >= threshold + (1 - threshold) / 256)
 
 
 def partitioned(rows: Array, partitions: int) -> list[Array]:
@@ -91,8 +100,8 @@ def bucket(group: Group, settings: Dedup, partitions: int) -> list[Array]:
         # Even without `near` dedup, the near-duplicates of held-out documents have to be found.
         long = np.flatnonzero(kept & (columns["words"] >= MIN_WORDS))
         long = long[np.unique(columns["exact"][long, 0], return_index=True)[1]]  # a copy is found by its text
-        bands = _bands(columns["minhash"][long], settings.threshold)
-        entries.append(np.column_stack([bands.ravel(), np.repeat(numbers[long], bands.shape[1])]))
+        buckets = bands(columns["minhash"][long], settings.threshold)
+        entries.append(np.column_stack([buckets.ravel(), np.repeat(numbers[long], buckets.shape[1])]))
     return partitioned(np.concatenate(entries), partitions)
 
 
@@ -153,9 +162,7 @@ def resolve(
     similar = np.minimum(columns["words"][earlier], columns["words"][later]) >= MIN_WORDS
     for start in range(0, len(similar), _CHUNK):
         chunk = slice(start, start + _CHUNK)
-        agreeing = columns["minhash"][earlier[chunk]] == columns["minhash"][later[chunk]]
-        # One in 256 of the hashes that differ has the same 8 bits.
-        similar[chunk] &= agreeing.mean(axis=1) >= settings.threshold + (1 - settings.threshold) / 256
+        similar[chunk] &= alike(*(columns["minhash"][each[chunk]] for each in (earlier, later)), settings.threshold)
 
     def components(linked: Array) -> Array:
         links = coo_array((linked[linked], (earlier[linked], later[linked])), shape=(len(numbers),) * 2)

@@ -57,6 +57,12 @@ def _fate(store: Store, pieces: Mapping[str, Piece], row: int) -> dict[str, Any]
         "signals": {name: column[row].as_py() for name, column in read_signals(store, tables).items()},
         "survivor": None,
     }
+    if verdicts := pieces["dedup"].verdicts if "dedup" in pieces else None:
+        fate["normal"] = store.column(verdicts, "normal")[row].as_py()
+    else:
+        from pfm_core.corpus.signatures import normal_hashes
+
+        fate["normal"] = int(normal_hashes(store.column(pieces["ingest"].documents, "text")[row : row + 1])[0])
     for stage, piece in pieces.items():
         verdict = store.get(piece.verdicts).slice(row, 1).to_pylist()[0] if piece.verdicts else {}
         fate |= {"kept": not verdict.get("reason"), "stage": stage, "reason": verdict.get("reason")}

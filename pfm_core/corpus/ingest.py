@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pydantic_core import to_json
 
 from pfm_core.corpus.readers import Dropped, Options, Span, Text, Unreadable, read_span
-from pfm_core.corpus.settings import Source
+from pfm_core.corpus.settings import Dedup, Source
 from pfm_core.errors import Failure
 from pfm_core.fields import MISSING, key_of, lookup
 from pfm_core.pieces import Store
@@ -22,8 +24,8 @@ _LOCATED = 20  # problems in a receipt; the rest are only counted
 Document = tuple[str, str, bytes | None]
 
 
-def ingest(store: Store, spans: Sequence[Span], source: Source) -> dict[str, Any]:
-    """Store the documents in `spans`. Returns their pieces, and what was left out."""
+def ingest(store: Store, spans: Sequence[Span], source: Source, purged: Sequence[str] = ()) -> dict[str, Any]:
+    """Store the documents in `spans` that match no `purged` marks. Returns their pieces, and what was left out."""
     receipt: dict[str, Any] = {"pieces": [], "unreadable": 0, "dropped": Counter(), "problems": [], "unknown": []}
     documents: list[Document] = []
     characters = 0
@@ -41,10 +43,10 @@ def ingest(store: Store, spans: Sequence[Span], source: Source) -> dict[str, Any
             documents.append((record.id or place, record.text, fields or None))
             characters += len(record.text) + len(fields)
             if characters >= PIECE_CHARACTERS or len(documents) == PIECE_DOCUMENTS:
-                receipt["pieces"].append(_store(store, documents))
+                _store(store, documents, purged, receipt)
                 documents, characters = [], 0
     if documents:
-        receipt["pieces"].append(_store(store, documents))
+        _store(store, documents, purged, receipt)
     return receipt
 
 
@@ -71,7 +73,23 @@ def _text(record: dict[str, Any], source: Source) -> Text | Unreadable:
     return Text(text, None if name in (MISSING, None) else str(name), record)
 
 
-def _store(store: Store, documents: list[Document]) -> dict[str, Any]:
+def _store(store: Store, documents: list[Document], purged: Sequence[str], receipt: dict[str, Any]) -> None:
     table = pa.table(list(zip(*documents, strict=True)), schema=DOCUMENTS)
-    text_bytes = table["text"].chunk(0).buffers()[2].size
-    return {"documents": store.put_documents(table), "rows": len(table), "kept": len(table), "kept_bytes": text_bytes}
+    if purged:
+        table = _without(store, table, purged)
+        receipt["dropped"] += Counter(purged=len(documents) - len(table))
+    if rows := len(table):
+        size = pc.sum(pc.binary_length(table["text"])).as_py()
+        receipt["pieces"].append(
+            {"documents": store.put_documents(table), "rows": rows, "kept": rows, "kept_bytes": size}
+        )
+
+
+def _without(store: Store, documents: pa.Table, purged: Sequence[str]) -> pa.Table:
+    from pfm_core.corpus.exclusion import matching  # numba is slow to import
+    from pfm_core.corpus.signatures import sign
+
+    signatures = sign(documents["text"].combine_chunks())
+    return documents.filter(
+        ~np.any([matching(store, signatures, marks, Dedup().threshold) for marks in purged], axis=0)
+    )

@@ -1,5 +1,6 @@
 """Settings of the data stages."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
@@ -158,3 +159,24 @@ class Dedup(Settings):
     """Task files. A document that shares `ngram` words in a row with one of them is dropped."""
     ngram: int = Field(13, ge=3, le=100)
     """For `decontaminate`. A shorter example counts as a whole if it has at least 8 words."""
+
+
+class Exclude(Settings):
+    ids: list[Annotated[str, Field(coerce_numbers_to_str=True)]] | Location = []
+    """Documents' ids: a list, or a file with one on each line."""
+    urls: list[str] | Location = []
+    """The same, of URLs. Each covers what is below it."""
+    domains: list[str] | Location = []
+    """The same, of domains. Each covers its subdomains."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_list(cls, given: Any) -> Any:
+        """In a plain list, an entry is an id, and also an address if it looks like one."""
+        if not isinstance(given, list):
+            return given
+        return {"ids": given, "urls": [entry for entry in given if isinstance(entry, str) and _is_address(entry)]}
+
+
+def _is_address(entry: str) -> bool:
+    return bool(re.fullmatch(r"https?://\S+|([\w-]+\.)+[^\W\d]{2,}(/\S*)?", entry))

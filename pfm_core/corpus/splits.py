@@ -16,18 +16,10 @@ _PASSAGE = 2048  # characters
 
 
 def kept_documents(store: Store, piece: Piece) -> pa.Table:
-    """A piece's kept documents (id, text, row, split, normal), shuffled by their hash."""
+    """A piece's kept documents (id, text, split, normal), shuffled by their hash."""
     assert piece.verdicts, "splits are decided by dedup"
     documents, verdicts = store.get(piece.documents, ["id", "text"]), store.get(piece.verdicts)
-    table = pa.table(
-        {
-            "id": documents["id"],
-            "text": documents["text"],
-            "row": np.arange(piece.rows, dtype=np.int32),
-            "split": verdicts["split"],
-            "normal": verdicts["normal"],
-        }
-    )
+    table = documents.append_column("split", verdicts["split"]).append_column("normal", verdicts["normal"])
     return table.filter(table["split"].is_valid()).sort_by("normal")
 
 

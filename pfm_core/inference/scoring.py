@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import pyarrow as pa
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from pfm_core.models.transformer import Transformer
 from pfm_core.objectives.prediction import scored_states
-from pfm_core.shards.packing import pack
+from pfm_core.shards.packing import Array, pack
 
 Progress = Callable[[int, int], None]  # told how much is done, and of how much
 
@@ -37,20 +38,24 @@ def _logits(
 
 
 @torch.inference_mode()
-def surprise(model: Transformer, texts: Sequence[str], progress: Progress = quietly) -> tuple[float, int]:
-    """The texts' total negative log-likelihood in nats, and their number of tokens.
+def surprise(model: Transformer, texts: Sequence[str], progress: Progress = quietly) -> tuple[Array, int]:
+    """Each text's negative log-likelihood in nats, and the number of tokens in all.
 
     Each text follows the start token, and is read in windows of the model's context that don't overlap.
     """
     windows = []
     context = model.architecture.context
-    for ids in model.tokenizer.encode_column(pa.array(texts, pa.large_string())).to_pylist():
+    for text, ids in enumerate(model.tokenizer.encode_column(pa.array(texts, pa.large_string())).to_pylist()):
         ids = [model.tokenizer.bos_id, *ids]
-        windows += [ids[start : start + context + 1] for start in range(0, len(ids) - 1, context)]
-    windows.sort(key=len, reverse=True)
-    scored = _logits(model, [ids[:-1] for ids in windows], [ids[1:] for ids in windows], progress)
-    nats = sum(F.cross_entropy(logits, targets, reduction="sum").item() for logits, targets in scored)
-    return nats, sum(len(ids) - 1 for ids in windows)
+        windows += [(ids[start : start + context + 1], text) for start in range(0, len(ids) - 1, context)]
+    windows.sort(key=lambda window: -len(window[0]))
+    inputs, targets = [ids[:-1] for ids, _ in windows], [ids[1:] for ids, _ in windows]
+    owners = np.repeat([text for _, text in windows], list(map(len, inputs)))  # of each position
+    nats, done = np.zeros(len(texts)), 0
+    for logits, wanted in _logits(model, inputs, targets, progress):
+        losses = F.cross_entropy(logits, wanted, reduction="none").cpu().numpy()
+        np.add.at(nats, owners[done : (done := done + len(losses))], losses)
+    return nats, done
 
 
 @torch.inference_mode()

@@ -25,7 +25,7 @@ def _on_hub(model: str) -> bool:
     return storage.is_local(model) and not os.path.exists(model) and not model.startswith(("/", "."))
 
 
-def _matches(name: str, patterns: list[str]) -> bool:
+def matches(name: str, patterns: list[str]) -> bool:
     return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
 
 
@@ -37,7 +37,7 @@ def folder_of(model: str, patterns: list[str]) -> Iterator[Path]:
         return
     if not storage.names(model) or os.path.isfile(model):
         raise Mistake(f"There is no model folder {model}.")
-    with storage.on_disk(model, lambda name: _matches(name, patterns)) as folder:
+    with storage.on_disk(model, lambda name: matches(name, patterns)) as folder:
         yield folder
 
 
@@ -61,7 +61,7 @@ def pin(model: str, patterns: list[str]) -> tuple[str, str]:
         cached = name.count("/") < 2 and try_to_load_from_cache(name, "config.json", revision=revision or None)
         commit = (Path(cached).parent if isinstance(cached, str) else _download(model, TOKENIZER)).name
         return f"{name}@{commit}", commit
-    found = [file for file in files.find_files(model) if _matches(file.name, patterns)]
+    found = [file for file in files.find_files(model) if matches(file.name, patterns)]
     if not found:
         raise Mistake(f"{model} holds no model or tokenizer files.")
     return model, storage.digest([[file.name for file in found], files.content_hashes(found)])

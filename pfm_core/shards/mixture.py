@@ -62,6 +62,15 @@ class Mixture:
                 yield stream, chosen[ours], (drawn[phases] + taken)[ours]
             chosen, phases, left = chosen[~ours], phases[~ours], (left - taken)[~ours]
 
+    def drawn(self, places: Array) -> Array:
+        """[streams, places]: how many sequences each stream has given before each place."""
+        phases = np.searchsorted(self._starts, places, side="right") - 1
+        left, counts = places - self._starts[phases], self._drawn[:, phases]
+        for rates, drawn in zip(self._rates, counts, strict=True):
+            drawn += (taken := _taken(left, rates[phases]))
+            left = left - taken
+        return np.asarray(counts)
+
     def by_lane(self, places: Sequence[int]) -> list[int]:
         """`places` in an order in which each stretch needs the same few row groups, step after step."""
         lanes = np.empty(len(places))

@@ -46,7 +46,7 @@ class Stream:
         self.tokens = int(self.lengths.sum())
         self.epoch_size = -(-self.tokens // context)  # in sequences
         self.window_size = max(1, WINDOW_TOKENS // (LANES * context)) * LANES
-        self._epoch: Callable[[int], tuple[Array, Array]] = functools.lru_cache(2)(self._order_groups)
+        self.epoch: Callable[[int], tuple[Array, Array]] = functools.lru_cache(2)(self._order_groups)
         self._window: Callable[[int, int], Window] = functools.lru_cache(2)(self._open_window)
 
     def lanes(self, indices: Array) -> Array:
@@ -64,6 +64,28 @@ class Stream:
             every = np.lib.stride_tricks.sliding_window_view(window.tokens, self.context + 1)
             rows[chosen] = every[sequences * self.context]
         return rows
+
+    def positions(self, indices: Array) -> Array:
+        """[2, indices]: each sequence's epoch, and the place of its first token there."""
+        found = np.empty((2, len(indices)), np.int64)
+        for epoch, window, chosen, sequences in self._find(indices):
+            found[0, chosen], found[1, chosen] = epoch, window.first + sequences * self.context
+        return found
+
+    def indices(self, epoch: int, sequences: Array) -> Array:
+        """When the stream serves these `sequences` of an epoch, counted from its first token."""
+        firsts, turns = sequences - sequences % self.window_size, np.empty_like(sequences)
+        for first in np.unique(firsts).tolist():
+            turns[firsts == first] = self._window(epoch, first).order.argsort()[sequences[firsts == first] - first]
+        return np.asarray(epoch * self.epoch_size + firsts + turns)
+
+    def documents(self, group: int, columns: list[str]) -> pa.Table:
+        shard, number = (self.listing[column][self.rows[group]].as_py() for column in ("shard", "row_group"))
+        with storage.open_file(self.store.url(shard)) as file:
+            return pq.ParquetFile(file).read_row_group(number, columns, use_threads=False)
+
+    def shuffled(self, epoch: int, group: int, documents: int) -> Array:
+        return self._random(3, epoch, group).permutation(documents)
 
     def _find(self, indices: Array) -> Iterator[tuple[int, Window, Array, Array]]:
         """Each window that `indices` reach into, with its epoch, which of them, and their sequences in it."""
@@ -95,7 +117,7 @@ class Stream:
 
     def _load(self, epoch: int, window: Window, offsets: Array) -> None:
         """Read the row groups under the sequences at `offsets`, unless the window has them."""
-        order, starts = self._epoch(epoch)
+        order, starts = self.epoch(epoch)
         firsts, lasts = np.searchsorted(starts[:-1], window.first + offsets + [[0], [self.context]], side="right") - 1
         spans = set(zip(firsts.tolist(), lasts.tolist(), strict=True))
         missing = {place for first, last in spans for place in range(first, last + 1)} - window.loaded
@@ -111,11 +133,8 @@ class Stream:
                 list(pool.map(load, missing))
 
     def _read(self, epoch: int, group: int) -> Array:
-        shard, number = (self.listing[column][self.rows[group]].as_py() for column in ("shard", "row_group"))
-        with storage.open_file(self.store.url(shard)) as file:
-            documents = pq.ParquetFile(file).read_row_group(number, ["tokens"], use_threads=False)["tokens"]
-        documents = documents.combine_chunks()
-        order = self._random(3, epoch, group).permutation(len(documents))
+        documents = self.documents(group, ["tokens"])["tokens"].combine_chunks()
+        order = self.shuffled(epoch, group, len(documents))
         return np.asarray(_end_to_end(documents.values.to_numpy(), documents.offsets.to_numpy(), order))
 
 

@@ -31,7 +31,7 @@ def write_shard(store: Store, piece: Piece, tokenizer: Tokenizer) -> dict[str, A
         return receipt
 
     tokens = tokenizer.encode_column(train["text"].combine_chunks())
-    content, row_groups = token_parquet(train.select(["id", "row"]), tokens, tokenizer.vocab_size)
+    content, row_groups = token_parquet(train.select(["id", "normal"]), tokens, tokenizer.vocab_size)
     return receipt | {"row_groups": row_groups, "shard": store.put_bytes("shards", content)}
 
 

@@ -51,4 +51,4 @@ def _score(model: "Transformer", examples: Examples, progress: "Progress") -> di
     return {"metrics": metrics, "majority_accuracy": max(Counter(truth).values()) / len(truth)}
 
 
-CLASSIFY = Task("classify", ("text", "label"), _score, _objective, _check)
+CLASSIFY = Task("classify", ("text", "label"), ("accuracy", "f1"), _score, _objective, _check)

@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from pfm_core.models.transformer import Transformer
 
 
-def bits_per_byte(nats: float, texts: list[str]) -> float:
+def bits_per_byte(nats: float, size: int) -> float:
     """Unlike perplexity, this compares across tokenizers."""
-    return nats / math.log(2) / sum(len(text.encode()) for text in texts)
+    return nats / math.log(2) / size
 
 
 def _score(model: "Transformer", examples: Examples, progress: "Progress") -> dict[str, Any]:
@@ -22,11 +22,15 @@ def _score(model: "Transformer", examples: Examples, progress: "Progress") -> di
     if model.architecture.labels:
         raise Mistake("This model is a classifier, which has no perplexity. Use the pretrained model.")
     texts = examples.columns["text"]
-    nats, tokens = surprise(model, texts, progress)
+    each, tokens = surprise(model, texts, progress)
+    nats = float(each.sum())
     if not tokens:
         raise Mistake(f"{examples.file} holds no text to score.")
-    metrics = {"perplexity": math.exp(nats / tokens), "bits_per_byte": bits_per_byte(nats, texts)}
+    metrics = {
+        "perplexity": math.exp(nats / tokens),
+        "bits_per_byte": bits_per_byte(nats, len("".join(texts).encode())),
+    }
     return {"metrics": metrics, "tokens": tokens}
 
 
-PERPLEXITY = Task("perplexity", ("text",), _score)
+PERPLEXITY = Task("perplexity", ("text",), ("perplexity", "bits_per_byte"), _score)

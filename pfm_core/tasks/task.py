@@ -26,6 +26,7 @@ class Examples:
 class Task:
     name: str
     roles: tuple[str, ...]  # the columns of an example
+    metrics: tuple[str, ...]
     score: "Callable[[Transformer, Examples, Progress], dict[str, Any]]"  # gives at least `metrics`
     objective: "Callable[[Transformer, Examples, int], Objective[Any]] | None" = None  # if it can be finetuned
     check: Callable[[Examples, Examples], None] = lambda examples, train: None  # against the training set

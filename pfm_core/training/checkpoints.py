@@ -21,6 +21,7 @@ class Checkpoints:
         """The last checkpoint up to `stable_until` is never pruned. `parent` is another run's, to start from."""
         self.folder, self.engine, self.stable_until, self.parent = folder, engine, stable_until, parent
         self.damaged: list[str] = []  # what was wrong with each one that we passed over
+        self.latest = 0  # the step that was last written or restored
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
@@ -40,6 +41,7 @@ class Checkpoints:
             metadata = {"format": str(FORMAT), "contents": contents, "digest": storage.digest(contents)}
             url = history.checkpoint_file(self.folder, step, rank, world)
             write_tensors(url, {key: values.shape for key, values in tensors.items()}, tensors.values(), metadata)
+            self.latest = step
             if rank == 0:
                 history.prune(self.folder, KEPT, self.stable_until)
 
@@ -82,6 +84,7 @@ class Checkpoints:
             self.engine.initialise()
         # What is left of later ones must not be mixed with the files that we are going to write.
         ranks.from_first(lambda: history.remove_after(self.folder, step))
+        self.latest = step
         return step, progress, folder
 
     def _load(self, url: str) -> dict[str, Any]:

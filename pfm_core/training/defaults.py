@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 TOKENS_PER_PARAMETER = 20  # Hoffmann et al., 2022
 MAX_EPOCHS = 4  # repeated data is nearly as good as new up to here (Muennighoff et al., 2023)
+_CONTINUED_RATE = 0.25  # of the rate that the model was made with
 _TUNED_WIDTH = 128  # at which the rates below are given
 
 BySource = Mapping[str, float]
@@ -121,6 +122,24 @@ def pretraining_schedule(
         changes=tuple(done + 1 for done in phases if done),
     )
     return schedule, {done * batch_size: each for done, each in phases.items()}
+
+
+def continuation_schedule(
+    settings: Pretrain, architecture: Architecture, sizes: Mapping[str, tuple[int, int]], weights: BySource
+) -> tuple[Schedule, dict[str, tuple[float, float]]]:
+    """For training a model of this recipe on, given each source's new and old tokens. Also gives their weights.
+
+    It reads the new tokens once, beside a replayed share of old ones, as in Ibrahim et al., 2024.
+    """
+    new, old = (sum(pair[age] * weights[source] for source, pair in sizes.items()) for age in (0, 1))
+    replayed = min(1, settings.replay / (1 - settings.replay) * new / old) if old else 0  # of each old token
+    one_pass = math.ceil(sum(pair[0] for pair in sizes.values()) * (1 + replayed * old / new))
+    tokens = min(one_pass, settings.tokens or TOKENS_PER_PARAMETER * architecture.matrix_parameters)
+    whole = settings.model_copy(update={"tokens": tokens, "phases": []})
+    schedule, _ = pretraining_schedule(whole, architecture, {}, weights)
+    rate = schedule.learning_rate if settings.origin else _rounded(schedule.learning_rate * _CONTINUED_RATE)
+    schedule = replace(schedule, learning_rate=rate, warmup_steps=min(schedule.steps // 20, 200))
+    return schedule, {source: (weight, float(f"{weight * replayed:.4g}")) for source, weight in weights.items()}
 
 
 def _relative(rates: Mapping[str, float]) -> dict[str, float]:

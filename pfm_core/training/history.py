@@ -1,8 +1,18 @@
-"""Which checkpoints a run's folder holds. `checkpoints/step-N-of-W` counts once it has a file from all W ranks."""
+"""What a run's folder holds so far. `checkpoints/step-N-of-W` counts once it has a file from all W ranks."""
 
+import json
 import re
+from typing import Any
 
 from pfm_core import storage
+
+
+def logged_steps(folder: str) -> list[dict[str, Any]]:
+    """The records in `metrics.jsonl`, whose last line may be torn."""
+    try:
+        return [json.loads(line) for line in storage.read(f"{folder}/metrics.jsonl").split(b"\n")[:-1]]
+    except FileNotFoundError:
+        return []
 
 
 def checkpoint_file(folder: str, step: int, rank: int, world: int) -> str:

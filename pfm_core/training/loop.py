@@ -105,7 +105,7 @@ class Trainer:
         record |= {"gradient_norm": norm, "seconds": seconds} | ({} if taken else {"skipped": True})
         if self.log and (step % self.placement.log_every == 0 or step == self.schedule.steps or not taken):
             self.log.add(record)
-        self.pulse.latest, self.pulse.steady = record, True
+        self.pulse.latest, self.pulse.saved, self.pulse.steady = record, self.checkpoints.latest, True
         return bool(wanted), bool(stop)
 
     def _save(self, step: int, stopping: bool) -> None:

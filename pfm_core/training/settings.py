@@ -12,18 +12,18 @@ from pfm_core.tasks import TASKS
 from pfm_core.tasks.settings import TaskFile
 
 
-def _time(given: Any, otherwise: str = "not") -> timedelta:
+def parse_time(given: Any, otherwise: str = "not") -> timedelta:
     if isinstance(given, timedelta):
         return given
-    match = re.fullmatch(r"(\d{1,9}\.?\d*) *(s|m|min|h)", str(given).strip())
+    match = re.fullmatch(r"(\d{1,9}\.?\d*) *(s|m|min|h|d)", str(given).strip())
     if not match or not float(match[1]):
         raise ValueError(f"'{given}' is {otherwise} a time such as 30s, 10m or 2h")
-    return timedelta(seconds=float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2][0]])
+    return timedelta(seconds=float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2][0]])
 
 
 def _steps_or_time(given: Any) -> int | timedelta:
     steps = str(given).strip().isdecimal() and int(given)
-    return steps or _time(given, "neither a number of steps nor")
+    return steps or parse_time(given, "neither a number of steps nor")
 
 
 def _share_or_tokens(given: Any) -> float | int:
@@ -76,7 +76,7 @@ class Placement(Settings):
     """Whether to use `torch.compile`; by default, in a pretraining that should take over two minutes."""
     checkpoint_every: Annotated[int | timedelta, BeforeValidator(_steps_or_time)] = timedelta(minutes=5)
     """Steps, or a time such as `10m`."""
-    stall_after: Annotated[timedelta, BeforeValidator(_time)] = timedelta(minutes=1)
+    stall_after: Annotated[timedelta, BeforeValidator(parse_time)] = timedelta(minutes=1)
     """Without progress for this long, and for ten times the longest pause so far, the workers are restarted."""
     log_every: PositiveInt = 1
     """Steps between lines of `metrics.jsonl`."""
@@ -117,6 +117,8 @@ class Pretrain(Training):
     """`wsd` holds the rate, and lets it fall in a line over the second half of the steps."""
     phases: list[Phase] = []
     """Changes of the mixture, in order."""
+    replay: float = Field(0.25, ge=0, lt=1)
+    """Under `on_new_data: continue`, the share of the tokens that comes from old documents."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -93,7 +93,9 @@ def test_surprise_equals_the_loss_in_transformers(model, tmp_path):
             logits = theirs(window[None, :-1]).logits[0]
             expected += torch.nn.functional.cross_entropy(logits, window[1:], reduction="sum").item()
     tokens = sum(len(model.tokenizer.encode(text)) for text in texts)
-    assert scoring.surprise(model, texts) == (pytest.approx(expected, rel=1e-5), tokens)
+    nats, count = scoring.surprise(model, texts)
+    assert (nats.sum(), count) == (pytest.approx(expected, rel=1e-5), tokens)
+    assert nats == pytest.approx([scoring.surprise(model, [text])[0][0] for text in texts], rel=1e-4)
 
 
 def test_a_classifier_works_in_a_transformers_pipeline(model, tmp_path):

@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 
-import httpx
 import pytest
 import torch
 import transformers
@@ -101,7 +100,7 @@ def test_outputs_change_only_with_a_stage_version(chain):
     """If this fails, raise `version` in the stage whose output changed, so that users' caches rerun it."""
     recipe, stages = chain
     versions = {name: stage.version for name, stage in open_pipeline(load_recipe(recipe)).stages.items()}
-    assert versions == dict.fromkeys(DATA + MODELS, 1) | {"pretrain": 2, "finetune.mood": 2}
+    assert versions == dict.fromkeys(DATA + MODELS, 1) | {"shard": 2, "pretrain": 2, "finetune.mood": 2}
     assert storage.digest(shard_rows(recipe, stages)) == "580f684ac5eb5aed1f909c3d69a932af"
     assert stages["pretrain"]["stats"]["loss"] == pytest.approx(1.0158, abs=2e-3)
     assert stages["evaluate.fluency"]["stats"]["metrics"]["bits_per_byte"] == pytest.approx(0.4163, abs=2e-3)
@@ -190,27 +189,6 @@ def test_a_trained_model_is_taken_as_it_is_or_continued(chain, copy):
     assert pfm_flows.run(recipe)["stages"]["pretrain"]["stats"]["loss"] < 1.2 * chain[1]["pretrain"]["stats"]["loss"]
 
 
-def first_run(ui):
-    query = {"flows": {"name": {"any_": ["chain"]}}, "sort": "START_TIME_ASC"}
-    return httpx.post(f"{ui}/api/flow_runs/filter", json=query, trust_env=False).json()[0]
-
-
 def test_prefect_records_each_stage(chain, ui):
-    query = {"flow_runs": {"id": {"any_": [first_run(ui)["id"]]}}, "sort": "EXPECTED_START_TIME_ASC"}
-    tasks = httpx.post(f"{ui}/api/task_runs/filter", json=query, trust_env=False).json()
+    tasks = ui.tasks(ui.runs("chain")[0])
     assert [(task["name"], task["state_type"]) for task in tasks] == [(name, "COMPLETED") for name in DATA + MODELS]
-
-
-@pytest.mark.slow
-def test_the_ui_shows_each_stage(chain, ui):
-    from playwright.sync_api import expect, sync_playwright
-
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not installed")
-    # No name resolves, so the browser reaches nothing but our server.
-    arguments = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium, args=arguments).new_page()
-        page.goto(f"{ui}/runs/flow-run/{first_run(ui)['id']}?tab=Task+Runs")
-        for name in DATA + MODELS:
-            expect(page.get_by_text(name, exact=True).first).to_be_visible(timeout=30_000)

@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import uuid
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,16 +15,6 @@ from pfm_core.training import history
 from samples import TINY_MODEL, logged_steps, pfm, read_jsonl, states, stories, wait_for, write_jsonl, write_recipe
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def environment(tmp_path):
-    """A new user's: no settings for Ray or Prefect, and an empty home. `RUN` marks the processes."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "PREFECT_", "XDG_"))}
-    for name in ("DO_NOT_TRACK", "GLOO_SOCKET_IFNAME", "no_proxy", "NO_PROXY", "HF_HUB_OFFLINE"):
-        inherited.pop(name, None)
-    (tmp_path / "home").mkdir()
-    return inherited | {"HOME": str(tmp_path / "home"), "RUN": uuid.uuid4().hex}
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
+from pfm_core import storage
 from pfm_core.errors import Failure, Mistake
 from pfm_core.training.hardware import Hardware
 from pfm_flows.engines.reaper import MARK, reaped
@@ -76,31 +77,40 @@ def embedded_ray() -> Iterator[None]:
 
 
 class Cluster(ExitStack):
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, workspace: str | None = None) -> None:
+        """The nodes of an outside cluster are checked for whether they reach the `workspace`."""
         super().__init__()
-        self.address = address
+        self.address, self.workspace = address, workspace
         self._remote: Any = None
         self._gpu_remote: Any = None
+
+    @property
+    def is_outside(self) -> bool:
+        return self.address != "local"
 
     def connect(self) -> Any:
         """The `ray` module, connected. A program that has started Ray itself keeps its own."""
         if not _is_connected():
-            self.enter_context(embedded_ray() if self.address == "local" else self._joined())
+            self.enter_context(self._joined() if self.is_outside else embedded_ray())
         import ray
 
         if not self._remote:
             self._remote = ray.remote(_call)
             self._gpu_remote = ray.remote(max_calls=1)(_call_once)  # only ending a worker frees its GPU's memory
+            if self.is_outside and self.workspace:
+                self._check_reach(self.workspace)
         return ray
 
     @contextmanager
     def _joined(self) -> Iterator[None]:
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         import ray
 
         try:
-            ray.init(self.address)
-        except (ConnectionError, ValueError) as error:
-            raise Mistake(f"cluster.address: no Ray cluster answers at {self.address}: {error}") from None
+            with _uninterrupted():
+                ray.init(self.address)
+        except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+            raise Mistake(f"cluster.address: cannot join a Ray cluster at {self.address}: {error}") from None
         try:
             yield
         finally:
@@ -113,7 +123,7 @@ class Cluster(ExitStack):
 
     def survey(self) -> tuple[Resources, Hardware]:
         """What there is to train on, and one of its machines. An embedded Ray is not started for this."""
-        if self.address == "local" and not _is_connected():
+        if not self.is_outside and not _is_connected():
             hardware = Hardware.here()
             return Resources({"": hardware.cores}, {"": hardware.gpus} if hardware.gpus else {}), hardware
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -124,6 +134,29 @@ class Cluster(ExitStack):
         there = NodeAffinitySchedulingStrategy(node, soft=False)
         probe = _hardware_with_gpus if resources.gpus else Hardware.without_gpus
         return resources, self.get(self.submit(probe, num_cpus=0, scheduling_strategy=there))
+
+    def on_each_node(self, function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+        """The function's result on each node that does work, by the node's address."""
+        nodes, asked = self.connect().nodes(), {}
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        for node in nodes:
+            if node["Alive"] and node["Resources"].keys() & {"CPU", "GPU"}:
+                there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=True)
+                name = f"{node['NodeManagerAddress']}:{node['NodeManagerPort']}"
+                asked[name] = self.submit(function, *arguments, num_cpus=0, scheduling_strategy=there)
+        return {name: self.get(answer) for name, answer in asked.items()}
+
+    def _check_reach(self, folder: str) -> None:
+        """Results that a node wrote to a disk of its own would be lost."""
+        storage.write_json(probe := f"{folder}/.probe-{secrets.token_hex(8)}", True)
+        try:
+            answers = self.on_each_node(_fault_reading, probe)
+        finally:
+            storage.remove(probe)
+        for node, fault in answers.items():
+            if fault:
+                raise Mistake(f"workspace: the Ray node {node} cannot reach {folder}: {fault}")
 
     def submit(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """A reference to `function(*arguments)`. An argument may be a reference, or a list of them."""
@@ -163,6 +196,13 @@ class Cluster(ExitStack):
 
 def _is_connected() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+def _fault_reading(probe: str) -> str | None:
+    try:
+        return None if storage.read_json(probe) else "it sees other files there. Use an s3:// URL or a shared disk."
+    except Failure as error:
+        return str(error)
 
 
 def _hardware_with_gpus() -> Hardware:

@@ -3,12 +3,13 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup
 
-from pfm_core.errors import Failure, Mistake
+from pfm_core.errors import Failure, Mistake, Outage
 from pfm_core.training.settings import Placement, Workers
 from pfm_flows.engines.cluster import Cluster
 from pfm_flows.engines.stalls import StallWatch
@@ -61,9 +62,10 @@ def supervise(
             if fruitless == _ATTEMPTS:
                 raise Failure(
                     f"Training failed {_ATTEMPTS} times without getting past step {furthest}. The last time, "
-                    f"{ending.outcome}.\nThe same command resumes from the last checkpoint. See also {terminal.log}."
+                    f"{ending.outcome}."
                 )
-        terminal.warn(f"Restarting the workers from the last checkpoint: {ending.outcome}.")
+        event = "stalled" if ending.state == "stalled" else None
+        terminal.warn(f"Restarting the workers from the last checkpoint: {ending.outcome}.", event)
 
 
 def _reserve(cluster: Cluster, wanted: Workers, terminal: Terminal, patience: float) -> PlacementGroup:
@@ -93,6 +95,7 @@ def _watch(
     size = larger = len(team.actors)
     stalls = StallWatch(size, placement.stall_after.total_seconds())
     looked = sized = time.monotonic()
+    saved_at: dict[int, float] = {}  # when we first heard of the checkpoint of each step
     while not all(status.state in _ENDED for status in team.statuses):
         time.sleep(_POLL_SECONDS)
         silent = team.poll(larger > size, _POLL_SECONDS)
@@ -100,6 +103,9 @@ def _watch(
             return _first_cause(team)
         if latest := team.statuses[0].pulse.latest:
             detail = f"loss {latest['loss']:.3f}  {latest['tokens'] / latest['seconds']:,.0f} tokens/s"
+            if saved := min(status.pulse.saved for status in team.statuses):
+                age = time.monotonic() - saved_at.setdefault(saved, time.monotonic())
+                detail += f"  checkpoint {timedelta(seconds=round(age))} old"
             terminal.progress(latest["step"], steps, "steps", detail)
 
         # A long gap means that we were suspended ourselves, which is not the workers' fault.
@@ -127,9 +133,11 @@ def _first_cause(team: Team) -> Ending:
             status, name = team.statuses[rank], team.name(rank)
             if state == "silent" and rank in silent:
                 return Ending("dead", f"{name} was lost")
+            if status.state == state == "refused":
+                own = isinstance(status.outcome, Outage)  # any other is that of all ranks
+                return Ending(state, Outage(f"{status.outcome}\nThis stopped {name}.") if own else status.outcome)
             if status.state == state:
-                told = f"{name} died" if state == "dead" else f"{name} failed with {status.outcome}"
-                return Ending(state, status.outcome if state == "refused" else told)
+                return Ending(state, f"{name} died" if state == "dead" else f"{name} failed with {status.outcome}")
     raise AssertionError("some rank has failed")
 
 

@@ -18,6 +18,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from pfm_core.errors import Failure
+from pfm_core.redaction import redacted
 from pfm_core.training.pulse import Pulse, Stopped
 from pfm_flows.engines.reaper import MARK
 
@@ -73,7 +74,7 @@ class Worker:
         except Failure as error:
             state, outcome = "refused", error
         except BaseException as error:
-            traceback.print_exc()
+            print(redacted(traceback.format_exc()), file=sys.stderr)
             full = type(error).__name__ == "OutOfMemoryError"
             state, outcome = "full" if full else "crashed", f"{type(error).__name__}: {error}".splitlines()[0]
         self.status = Status(state, outcome, pulse)

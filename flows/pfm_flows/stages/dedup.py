@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from pfm_core import storage
 from pfm_core.corpus.readers import READERS
 from pfm_core.errors import Mistake
 from pfm_core.files import content_hashes, one_file
 from pfm_core.pieces import Piece
+from pfm_core.redaction import redacted
+from pfm_flows.stages.exclusion import excluded_names, marks_of, signatures_of
 from pfm_flows.stages.funnel import DocumentStage, with_receipts
 from pfm_flows.stages.job import Call, Job
 from pfm_flows.stages.stage import Inputs, Output, file_digest
@@ -18,7 +21,7 @@ if TYPE_CHECKING:
     from pfm_core.corpus.dedup import Group
 
 GROUP_DOCUMENTS = 100_000  # that a task of a shuffle reads, and that a partition receives
-_REASONS = ("contaminated", "exact_duplicate", "near_duplicate", "all_repeated")
+_REASONS = ("excluded", "contaminated", "exact_duplicate", "near_duplicate", "all_repeated")
 
 Receipts = list[dict[str, Any]]
 
@@ -31,8 +34,8 @@ class Dedup(DocumentStage):
     def tasks(self) -> dict[str, str]:
         """The files to decontaminate against, each by as much of its path as tells them apart."""
         urls = self.recipe.dedup.decontaminate
-        shared = os.path.commonprefix(urls).rfind("/") + 1  # noqa: RUF071 (they may be URLs)
-        return {url[shared:]: url for url in urls}
+        shared = os.path.commonprefix(list(map(redacted, urls))).rfind("/") + 1  # noqa: RUF071 (they may be URLs)
+        return {redacted(url)[shared:]: url for url in urls}
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
         return self.recipe.dedup.model_dump() | {"decontaminate": list(self.tasks)}
@@ -42,7 +45,10 @@ class Dedup(DocumentStage):
 
     def outside_inputs(self) -> dict[str, str]:
         digests = (file_digest(f"dedup.decontaminate ({name})", url) for name, url in self.tasks.items())
-        return {name: digest for each in digests for name, digest in each.items()}
+        names, purged = excluded_names(self.recipe), self.workspace.purged()
+        takedowns = {"exclude": any(names) and names, "what has been purged": purged}
+        found = {name: digest for each in digests for name, digest in each.items()}
+        return found | {name: storage.digest(listed) for name, listed in takedowns.items() if listed}
 
     def check(self, inputs: Inputs) -> None:
         for url in self.tasks.values():
@@ -52,20 +58,38 @@ class Dedup(DocumentStage):
     def run(self, job: Job) -> Output:
         settings, stats = self.recipe.dedup, dict[str, Any]()
         filtered = pieces = [replace(piece, signals=()) for piece in job.inputs["filter"].pieces()]
+        tables = [piece.documents for piece in pieces]
+        signatures = signatures_of(job, tables, [piece.rows for piece in pieces])
+        if marks := marks_of(job, self.recipe, tables, signatures):
+            pieces = with_receipts(pieces, self._exclude(job, pieces, signatures, marks))
+        elif any(excluded_names(self.recipe)):
+            job.terminal.warn("exclude names no document of this corpus.")
         if self.tasks:
             receipts = self._decontaminate(job, pieces)
             hits = zip(*(receipt["hits"] for receipt in receipts), strict=True)
             stats["contaminated_by"] = dict(zip(self.tasks, map(sum, hits), strict=True))
             pieces = with_receipts(pieces, receipts)
-        receipts = self._deduplicate(job, pieces)
+        receipts = self._deduplicate(job, pieces, signatures)
         for unit, separator in (("paragraphs", "\n\n"), ("lines", "\n")):
             if getattr(settings, unit):
                 receipts = self._remove_repeats(job, pieces := with_receipts(pieces, receipts), separator)
                 stats[f"{unit}_removed"] = sum(receipt["removed"] for receipt in receipts)
         for receipt, key in itertools.product(receipts, ("dropped", "samples")):  # verdicts repeat the filter's
             receipt[key] = {reason: value for reason, value in receipt[key].items() if reason in _REASONS}
+        for receipt in receipts:
+            receipt["samples"].pop("excluded", None)  # samples get passed around
         output = self.judged(job, filtered, pieces, receipts)
         return replace(output, stats=output.stats | stats)
+
+    def _exclude(self, job: Job, pieces: Sequence[Piece], signatures: Sequence[str], marks: str) -> Receipts:
+        from pfm_core.corpus.exclusion import exclude
+
+        wanted = (marks, self.recipe.dedup.threshold)
+        calls = [
+            Call([self.version, piece.verdicts, signed, wanted], (job.store, piece, signed, *wanted), piece.rows)
+            for piece, signed in zip(pieces, signatures, strict=True)
+        ]
+        return job.map(exclude, calls, "documents searched")
 
     def _decontaminate(self, job: Job, pieces: Sequence[Piece]) -> Receipts:
         from pfm_core.corpus.decontamination import decontaminate, index_task
@@ -76,14 +100,13 @@ class Dedup(DocumentStage):
         calls = [Call([self.version, p.documents, p.verdicts, tasks], (job.store, p, tasks), p.rows) for p in pieces]
         return job.map(decontaminate, calls, "documents searched")
 
-    def _deduplicate(self, job: Job, pieces: Sequence[Piece]) -> Receipts:
+    def _deduplicate(self, job: Job, pieces: Sequence[Piece], signed: Sequence[str]) -> Receipts:
         import numpy as np
 
         from pfm_core.corpus import dedup
 
         settings, submit, scatter = self.recipe.dedup, job.cluster.submit, job.cluster.scatter
-        calls = [Call([self.version, p.documents], (job.store, p.documents), p.rows) for p in pieces]
-        groups = _groups(job, pieces, job.map(dedup.store_signatures, calls, "documents"))
+        groups = _groups(job, pieces, signed)
         starts, partitions = np.cumsum([0, *(piece.rows for piece in pieces)]), _partitions(groups)
         limit = dedup.held_out_limit(int(starts[-1]))
 

@@ -80,7 +80,12 @@ class Filter(DocumentStage):
             for arguments in [(job.store, piece.documents, own.cleaning, own.redacts)]
         }
         for index, edited in zip(edits, job.map(edit, list(edits.values()), "bytes edited"), strict=True):
-            pieces[index] = replace(pieces[index], documents=edited["documents"], signals=(edited["signals"],))
+            pieces[index] = replace(
+                pieces[index],
+                documents=edited["documents"],
+                signals=(edited["signals"],),
+                original=pieces[index].documents,
+            )
 
         measures = {source: list(self._measures(job, source)) for source in filters}
         owners, calls = [], []
@@ -123,7 +128,7 @@ class Filter(DocumentStage):
             yield "urls", lists, {"store": job.store, **lists}
         if own.quality and own.quality.model:
             model = {"version": digests["the file in filter.quality.model"], "label": own.quality.label}
-            yield "quality", model, {"store": job.store, "model": own.quality.model, **model}
+            yield "quality", model, {"store": job.store, "model": job.sharing.location(own.quality.model), **model}
         elif own.quality:
             from pfm_core.corpus.filters.quality import train_classifier
 

@@ -7,10 +7,8 @@ from pfm_core.models.origin import read_architecture
 from pfm_core.tasks import TASKS
 from pfm_core.tasks.examples import read_examples
 from pfm_core.training.defaults import finetuning_schedule
-from pfm_flows.listing import Listing
-from pfm_flows.recipe import Recipe
 from pfm_flows.stages.job import Job
-from pfm_flows.stages.stage import Inputs, Output, Stage, file_digest, stage_of_model
+from pfm_flows.stages.stage import Inputs, Occasion, Output, Stage, file_digest, stage_of_model
 
 _DECIDING = {"task", "columns", "header", "epochs", "batch_size"}
 _DERIVED = {"optimizer", "learning_rate", "weight_decay"}
@@ -19,9 +17,9 @@ _DERIVED = {"optimizer", "learning_rate", "weight_decay"}
 class Finetune(Stage):
     version = 2
 
-    def __init__(self, recipe: Recipe, listing: Listing, name: str) -> None:
-        super().__init__(recipe, listing)
-        self.own = recipe.finetune[name]
+    def __init__(self, occasion: Occasion, name: str) -> None:
+        super().__init__(occasion)
+        self.own = self.recipe.finetune[name]
         self.name, self.needs = f"finetune.{name}", (stage_of_model(self.own.origin),)
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
@@ -45,7 +43,7 @@ class Finetune(Stage):
             "pfm_core.training.finetuning:finetune",
             usual_workers=1,
             start=start,
-            placement=self.own,
+            placement=self.own.model_copy(update={"train": job.sharing.location(self.own.train)}),
             seed=self.recipe.seed,
             schedule=finetuning_schedule(self.own, read_architecture(start), examples),
         )

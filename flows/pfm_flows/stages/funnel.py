@@ -11,7 +11,7 @@ from pfm_core.errors import Mistake
 from pfm_core.pieces import Piece
 from pfm_flows.stages.job import Job
 from pfm_flows.stages.stage import Output, Stage
-from pfm_flows.workspace import Artifact, Workspace
+from pfm_flows.workspace import Artifact
 
 
 @dataclass
@@ -93,4 +93,4 @@ class DocumentStage(Stage):
             os.path.realpath(entry.file.url) == os.path.realpath(destination) for entry in self.listing.entries
         ):
             raise Mistake(f"{destination} is one of the recipe's input files. Choose another name.")
-        export_documents(Workspace(self.recipe.workspace).store, artifact.pieces(), destination)
+        export_documents(self.workspace.store, artifact.pieces(), destination)

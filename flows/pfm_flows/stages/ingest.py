@@ -45,12 +45,12 @@ class Ingest(DocumentStage):
         from pfm_core.corpus.ingest import ingest
 
         bundles, calls = list(_bundles(self._spans(job))), []
-        settings = self.settings(job.inputs)["sources"]
+        settings, purged = self.settings(job.inputs)["sources"], self.workspace.purged()
         for bundle in bundles:
             name = bundle[0][0].source
             spans = [(entry.file.name, entry.content, span.start, span.stop) for entry, span in bundle]
             weight = sum(SPAN_BYTES if span.start or span.stop else entry.file.size for entry, span in bundle)
-            arguments = (job.store, [span for _, span in bundle], self.recipe.sources[name])
+            arguments = (job.store, [span for _, span in bundle], self.recipe.sources[name], purged)
             calls.append(Call([self.version, settings[name], spans], arguments, weight))
 
         pieces: list[Piece] = []

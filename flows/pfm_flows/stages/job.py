@@ -1,14 +1,17 @@
 """What a running stage has at hand."""
 
+import functools
+import pkgutil
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
 from typing import Any
 
 from pfm_core import storage
 from pfm_core.pieces import Store
 from pfm_flows.engines.cluster import Cluster
+from pfm_flows.stages.sharing import Sharing
 from pfm_flows.stages.stage import Inputs, Output
 from pfm_flows.terminal import Terminal
 
@@ -46,35 +49,48 @@ class Job:
     cluster: Cluster
     terminal: Terminal
     forced: bool
+    receipts: list[str] = field(default_factory=list)  # those that it relies on, for `gc` to leave
+
+    @functools.cached_property
+    def sharing(self) -> Sharing:
+        return Sharing(self.cluster, f"{self.folder}/inputs")
 
     def map(self, function: Callable[..., Any], calls: Sequence[Call], unit: str) -> list[Any]:
         """Each call's result, from the workspace if any run has finished that call, and else from Ray."""
-        urls = [self.store.url(f"receipts/{storage.digest([function.__name__, call.key])}.json") for call in calls]
+        names = [f"receipts/{storage.digest([function.__name__, call.key])}.json" for call in calls]
+        urls = [self.store.url(name) for name in names]
+        if calls:
+            self.receipts.extend(names)
+            storage.write_json(f"{self.folder}/receipts.json", self.receipts)
         with ThreadPoolExecutor(16) as pool:
             results = [None] * len(urls) if self.forced else list(pool.map(storage.read_json, urls))
         if missing := [index for index, result in enumerate(results) if result is None]:
             self.cluster.connect()
             done, total = 0, sum(calls[index].size for index in missing)
             self.terminal.progress(done, total, unit)
-            work = ((urls[index], function, calls[index].arguments) for index in missing)
+            arguments = self.sharing.arguments([calls[index].arguments for index in missing])
+            work = ((urls[index], function, each) for index, each in zip(missing, arguments, strict=True))
             for place, result in self.cluster.each(_with_receipt, work):
                 results[missing[place]] = result
                 done += calls[missing[place]].size
                 self.terminal.progress(done, total, unit)
         return results
 
-    def beacon(self) -> Beacon:
-        storage.remove(f"{self.folder}/progress.json")
-        return Beacon(f"{self.folder}/progress.json")
-
-    def watch(self, work: Future[Any], beacon: Beacon, unit: str) -> None:
-        """Show the beacon's progress until the work is over."""
-        shown = None
+    def score(self, function: str, *arguments: Any) -> Any:
+        """Call `module:function` with a GPU or a node's CPUs, and show the progress that it reports."""
+        resources, beacon = self.cluster.resources(), Beacon(f"{self.folder}/progress.json")
+        cpus, shown = min(resources.cpus.values()), None
+        storage.remove(beacon.url)
+        scored = self.cluster.submit(
+            _score, cpus, function, *arguments, beacon, num_cpus=cpus, num_gpus=int(bool(resources.gpus))
+        )
         self.terminal.note("starting workers")
+        work = scored.future()
         while not wait([work], _BEACON_SECONDS / 2).done:
             if (progress := storage.read_json(beacon.url)) and progress != shown:
-                self.terminal.progress(**(shown := progress), unit=unit)
+                self.terminal.progress(**(shown := progress), unit="texts")
         storage.remove(beacon.url)
+        return self.cluster.get(scored)
 
     def train(self, function: str, usual_workers: int | None, **arguments: Any) -> Output:
         """Run a training function of `pfm_core` on Ray, to its end."""
@@ -83,6 +99,13 @@ class Job:
 
         arguments["folder"] = self.folder
         return Output.of_folder(*supervise(self.cluster, function, arguments, usual_workers, self.terminal))
+
+
+def _score(threads: int, function: str, *arguments: Any) -> Any:
+    import torch
+
+    torch.set_num_threads(threads)
+    return pkgutil.resolve_name(function)(*arguments)
 
 
 def _with_receipt(url: str, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:

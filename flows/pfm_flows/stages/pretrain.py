@@ -1,22 +1,31 @@
 """Pretrain a new model, continue one, or take one as it is."""
 
 import functools
-from dataclasses import asdict, dataclass
+import json
+from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
+from pfm_core import storage
 from pfm_core.errors import Mistake
 from pfm_core.models import origin
-from pfm_core.models.architecture import Architecture
+from pfm_core.models.settings import SIZES
+from pfm_core.pieces import read_table
+from pfm_core.redaction import redacted
 from pfm_core.training import defaults, history
 from pfm_core.training.arrangement import Workload
 from pfm_core.training.hardware import Hardware
-from pfm_core.training.schedule import Schedule
 from pfm_flows.engines.cluster import Cluster
 from pfm_flows.engines.resources import Resources
+from pfm_flows.lineage import Leg, Lineage
+from pfm_flows.listing import Listing
+from pfm_flows.stages.continuation import Continuation
+from pfm_flows.stages.course import Course
 from pfm_flows.stages.job import Job
-from pfm_flows.stages.lineage import Lineage
 from pfm_flows.stages.stage import Inputs, Output, Stage
 from pfm_flows.stages.tokenizer import Tokenizer, estimated_bytes
+from pfm_flows.stages.trunk import Trunk
+from pfm_flows.workspace import Artifact, key_of
 
 _BYTES_PER_TOKEN = 4  # for estimates
 
@@ -34,7 +43,7 @@ class Adopt(Stage):
         return {"the model in pretrain.from": self.pinned[1]} if self.recipe.pretrain.origin else {}
 
     def forecast(self, inputs: Inputs) -> dict[str, Any]:
-        return {"from": self.pinned[0]}
+        return {"from": redacted(self.pinned[0])}
 
     def check(self, inputs: Inputs) -> None:
         origin.read_architecture(self.pinned[0])
@@ -43,21 +52,7 @@ class Adopt(Stage):
         from pfm_core.models.folder import load_model, save_model
 
         model = load_model(self.pinned[0])
-        return Output.of_folder(save_model(model, job.folder), {"from": self.pinned[0]})
-
-
-@dataclass(frozen=True)
-class Course:
-    """A pretraining, with all that the recipe left open settled."""
-
-    architecture: Architecture
-    context: int
-    schedule: Schedule
-    phases: dict[int, defaults.BySource]  # by the sequence from which they hold
-
-    @property
-    def tokens(self) -> int:
-        return self.schedule.steps * self.schedule.batch_size * self.context
+        return Output.of_folder(save_model(model, job.folder), {"from": redacted(self.pinned[0])})
 
 
 class Pretrain(Adopt):
@@ -74,22 +69,34 @@ class Pretrain(Adopt):
             return {name: size // _BYTES_PER_TOKEN + 1 for name, size in estimated_bytes(self.listing).items()}
         return {name: each["tokens"] + each["documents_out"] for name, each in inputs["shard"].stats["sources"].items()}
 
-    def _course(self, inputs: Inputs) -> Course:
+    def course(self, inputs: Inputs) -> Course:
         settings, sizes = self.recipe.pretrain, self._sizes(inputs)
+        if self.recipe.on_new_data == "continue" and "shard" in inputs:
+            production = self.occasion.production
+            if found := Continuation.find(production, inputs["shard"], lambda base: self._suits(base, inputs)):
+                return Course.continuing(found, settings, self.weights, self.recipe.seed)
         if settings.origin:
             architecture = origin.read_architecture(self.pinned[0])
         else:
-            made = (
-                inputs["tokenizer"].stats
-                if "tokenizer" in inputs
-                else Tokenizer(self.recipe, self.listing).settings(inputs)
-            )
+            made = inputs["tokenizer"].stats if "tokenizer" in inputs else Tokenizer(self.occasion).settings(inputs)
             architecture = defaults.new_architecture(settings, sum(sizes.values()), made.get("vocab_size", 32768))
-        schedule, phases = defaults.pretraining_schedule(settings, architecture, sizes, self.weights)
-        return Course(architecture, defaults.training_context(settings, architecture), schedule, phases)
+        return Course.first(architecture, settings, sizes, self.weights, self.recipe.seed)
+
+    def _suits(self, base: Artifact, inputs: Inputs) -> bool:
+        """Whether the recipe still asks for that model's tokenizer, shape and starting point."""
+        theirs = {name: digest for name, digest in base.identity["inputs"].items() if name != "the output of shard"}
+        if theirs != {"the output of tokenizer": inputs["tokenizer"].digest} | self.outside_inputs():
+            return False
+        shape, vocab_size = self.recipe.pretrain.model, inputs["tokenizer"].stats["vocab_size"]
+        for size in [shape.size] if shape.size else SIZES:  # by default it grows with the corpus
+            with suppress(ValueError):
+                asked = json.loads(json.dumps(asdict(shape.architecture(size, vocab_size))))
+                if asked == base.identity["settings"]["model"]:
+                    return True
+        return bool(self.recipe.pretrain.origin)
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
-        course = self._course(inputs)
+        course = self.course(inputs)
         rates = ("optimizer", "learning_rate", "relative_rates", "weight_decay", "warmup_steps")
         return {
             "model": asdict(course.architecture) | {"context": course.context},
@@ -98,8 +105,8 @@ class Pretrain(Adopt):
             **{name: getattr(course.schedule, name) for name in rates},
             "schedule": self.recipe.pretrain.schedule,
             "phases": {f"from token {place * course.context}": each for place, each in course.phases.items()},
-            "seed": self.recipe.seed,
-        }
+            "seed": course.seed,
+        } | ({"continues": course.continuation.base.digest[:16]} if course.continuation else {})
 
     @functools.cached_property
     def _survey(self) -> tuple[Resources, Hardware]:
@@ -122,10 +129,10 @@ class Pretrain(Adopt):
         }
 
     def forecast(self, inputs: Inputs) -> dict[str, Any]:
-        course, shown = self._course(inputs), self.settings(inputs)
+        course, shown = self.course(inputs), self.settings(inputs)
         shown["model"] = {key: shown["model"][key] for key in ("family", "layers", "width", "heads", "context")}
-        by_token = {place * course.context: each for place, each in course.phases.items()}
-        epochs = defaults.epochs_per_source(course.tokens, self._sizes(inputs), by_token)
+        if course.continuation:
+            shown["continues"] = course.continuation.base.path
         try:
             costs = self._costs(course)
         except Mistake as error:  # which `check` raises, if this stage is to run
@@ -133,39 +140,62 @@ class Pretrain(Adopt):
         return {key: value for key, value in shown.items() if key not in ("phases", "relative_rates")} | {
             "steps": course.schedule.steps,
             "parameters": course.architecture.matrix_parameters + course.architecture.input_parameters,
-            "epochs": {source: float(f"{passes:.3g}") for source, passes in epochs.items()},
+            "epochs": course.epochs,
             **costs,
             "estimated": None if "shard" in inputs else "from the sizes of the files",
         }
 
     def check(self, inputs: Inputs) -> None:
-        course = self._course(inputs)
+        course = self.course(inputs)
         try:
             self._costs(course)
         except Mistake as error:
             raise Mistake(str(error) if str(error).startswith("cluster.") else f"pretrain: {error}") from None
 
     def head_start(self, inputs: Inputs, identity: dict[str, Any], folder: str) -> str | None:
-        course = self._course(inputs)
-        return Lineage.of(identity, course.schedule, course.phases).parent(folder)
+        course = self.course(inputs)
+        return Trunk.of(identity, course.schedule, course.phases).parent(folder)
 
     def run(self, job: Job) -> Output:
-        settings, course = self.recipe.pretrain, self._course(job.inputs)
-        Lineage.of(job.identity, course.schedule, course.phases).record(job.folder)
-        return job.train(
+        settings, course = self.recipe.pretrain, self.course(job.inputs)
+        self.listing.freeze(self.recipe, key_of(job.identity))
+        Trunk.of(job.identity, course.schedule, course.phases).record(job.folder)
+        lineage = self._lineage(job, course)
+        lineage.write(job.folder)
+        if course.continuation:
+            start = course.continuation.base.path
+        else:
+            start = job.sharing.location(self.pinned[0]) if settings.origin else job.inputs["tokenizer"].path
+        output = job.train(
             "pfm_core.training.pretraining:pretrain",
             usual_workers=None,
-            start=self.pinned[0] if settings.origin else job.inputs["tokenizer"].path,
-            architecture=None if settings.origin else course.architecture,
+            start=start,
+            architecture=None if settings.origin or course.continuation else course.architecture,
+            foreign=bool(settings.origin),
             store=job.store,
-            shards=job.inputs["shard"].path,
+            row_groups=job.store.url(lineage.legs[-1].listing),
+            held_out=f"{job.inputs['shard'].path}/held_out.parquet",
             phases=course.phases,
             context=course.context,
-            seed=self.recipe.seed,
+            seed=course.seed,
             schedule=course.schedule,
             placement=settings,
             parent=None if job.forced else self.head_start(job.inputs, job.identity, job.folder),
         )
+        output.stats.update(epochs=course.epochs, flops=course.flops, continued_from=lineage.base)
+        return output
+
+    def _lineage(self, job: Job, course: Course) -> Lineage:
+        shards, found, schedule = job.inputs["shard"].path, course.continuation, course.schedule
+        listing = read_table(f"{shards}/row_groups.parquet")
+        stored = job.store.put("listings", found.relabelled(listing) if found else listing)
+        phases = [(place, dict(weights)) for place, weights in course.phases.items()]
+        folder, tokenizer = map(self.workspace.folder_of, (job.folder, job.inputs["tokenizer"]))
+        leg = Leg(folder, stored, phases, course.context, course.seed, schedule.batch_size, schedule.steps, [])
+        pieces = [each["piece"] for each in storage.read_json(f"{shards}/origins.json")]
+        return Lineage([*(found.lineage.legs if found else ()), leg], tokenizer, pieces)
 
     def tidy(self, job: Job) -> None:
-        history.prune(job.folder, 0, self._course(job.inputs).schedule.stable_until)
+        Listing.thaw(self.recipe, key_of(job.identity))
+        course = self.course(job.inputs)
+        history.prune(job.folder, 0, 0 if course.continuation else course.schedule.stable_until)

@@ -13,6 +13,7 @@ from pfm_flows.stages.stage import Output, Stage
 
 class Shard(Stage):
     name = "shard"
+    version = 2
     needs = ("dedup", "tokenizer")
 
     def run(self, job: Job) -> Output:
@@ -29,10 +30,12 @@ class Shard(Stage):
 
         counts = {source: Count() for source in self.recipe.sources}
         tokens = dict.fromkeys(self.recipe.sources, 0)
-        row_groups = []
+        row_groups, origins = [], []
         for piece, receipt in zip(pieces, receipts, strict=True):
             aside = {"held_out": receipt["held_out"], "near_held_out": receipt["withheld"]}
             counts[piece.source].add(piece.kept - sum(aside.values()), receipt["bytes"], dropped=aside)
+            origin = {"source": piece.source, "piece": piece.original or piece.documents, "shard": receipt.get("shard")}
+            origins.append(origin | {"tokens": sum(map(sum, receipt["row_groups"]))})  # with each document's start
             for number, (documents, length) in enumerate(receipt["row_groups"]):
                 tokens[piece.source] += length
                 place = {"source": piece.source, "shard": receipt["shard"], "row_group": number}
@@ -46,6 +49,7 @@ class Shard(Stage):
             "row_groups.parquet": pa.Table.from_pylist(row_groups),
             "held_out.parquet": _held_out(job.store, receipts),
         }
+        storage.write_json(f"{job.folder}/origins.json", origins)
         digests = storage.write_folder(job.folder, {name: parquet(table) for name, table in tables.items()})
         return Output(storage.digest(digests), stats)
 

@@ -1,5 +1,6 @@
 """A stage is a function from artifacts to an artifact."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from pfm_core import storage
 from pfm_core.errors import Mistake
 from pfm_core.files import content_hashes, one_file
 from pfm_flows.listing import Listing
+from pfm_flows.production import Production
 from pfm_flows.recipe import Recipe
 from pfm_flows.workspace import Artifact
 
@@ -16,6 +18,16 @@ if TYPE_CHECKING:
     from pfm_flows.stages.job import Job
 
 Inputs = Mapping[str, Artifact]  # by stage
+CARD = "README.md"
+
+
+@dataclass(frozen=True)
+class Occasion:
+    """What a run finds when it begins."""
+
+    recipe: Recipe
+    listing: Listing
+    production: Production
 
 
 @dataclass(frozen=True)
@@ -37,8 +49,20 @@ class Stage(ABC):
     needs: tuple[str, ...] = ()
     version = 1  # raise it when the same settings and inputs come to give another output
 
-    def __init__(self, recipe: Recipe, listing: Listing) -> None:
-        self.recipe, self.listing = recipe, listing
+    def __init__(self, occasion: Occasion) -> None:
+        self.occasion, self.recipe, self.listing = occasion, occasion.recipe, occasion.listing
+        self.workspace = occasion.production.workspace
+
+    def identity(self, inputs: Inputs) -> dict[str, Any]:
+        return {
+            "version": self.version,
+            "settings": json.loads(json.dumps(self.settings(inputs))),
+            "inputs": {f"the output of {need}": inputs[need].digest for need in self.needs} | self.outside_inputs(),
+        }
+
+    def kept(self) -> Artifact | None:
+        """An earlier result that stands, whatever the inputs are by now."""
+        return None
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
         """Every setting that decides the output, with defaults filled in."""
@@ -68,13 +92,17 @@ class Stage(ABC):
     def export(self, artifact: Artifact, destination: str) -> None:
         if not artifact.files:
             raise Mistake(f"{self.name} has nothing to export: choose a data stage up to dedup, or a model.")
-        ours = (storage.read_json(f"{destination}/config.json") or {}).get("pfm_format")
-        if not ours and (taken := set(artifact.files) & set(storage.names(destination))):
-            for name in taken:
-                if storage.read(f"{destination}/{name}") != storage.read(f"{artifact.path}/{name}"):
-                    raise Mistake(f"{destination} already holds another {name}. Choose an empty folder.")
-        for name in artifact.files:
-            storage.copy(f"{artifact.path}/{name}", f"{destination}/{name}")
+        export_folder(artifact, destination)
+
+
+def export_folder(artifact: Artifact, destination: str) -> None:
+    files = [*{CARD} & set(storage.names(artifact.path)), *artifact.files]
+    if not (storage.read_json(f"{destination}/config.json") or {}).get("pfm_format"):
+        for name in set(files) & set(storage.names(destination)):
+            if storage.read(f"{destination}/{name}") != storage.read(f"{artifact.path}/{name}"):
+                raise Mistake(f"{destination} already holds another {name}. Choose an empty folder.")
+    for name in files:
+        storage.copy(f"{artifact.path}/{name}", f"{destination}/{name}")
 
 
 def file_digest(setting: str, url: str) -> dict[str, str]:

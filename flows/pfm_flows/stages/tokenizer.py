@@ -10,9 +10,11 @@ from pfm_core import storage
 from pfm_core.errors import Mistake
 from pfm_core.models import origin
 from pfm_core.pieces import Piece
+from pfm_core.redaction import redacted
 from pfm_flows.listing import Listing
 from pfm_flows.stages.job import Job
 from pfm_flows.stages.stage import Inputs, Output, Stage
+from pfm_flows.workspace import Artifact
 
 SAMPLE_BYTES_PER_TOKEN = 2000  # of the vocabulary
 _SAMPLE_BYTES = 200 << 20
@@ -44,6 +46,19 @@ class Tokenizer(Stage):
     def pinned(self) -> tuple[str, str]:
         return origin.pin(str(self.borrowed), origin.TOKENIZER)
 
+    def kept(self) -> Artifact | None:
+        """A new tokenizer would make every token new, and would not fit the model that is trained on."""
+        if self.borrowed or self.recipe.on_new_data == "retrain":
+            return None
+        continuing = self.recipe.on_new_data == "continue"
+        last = (
+            self.occasion.production.artifact(self.name)
+            if continuing
+            else self.workspace.last_used(self.recipe.name, self.name)
+        )
+        asked = self.recipe.tokenizer.model_dump(exclude_none=True)
+        return last if last and asked.items() <= last.identity["settings"].items() else None
+
     def settings(self, inputs: Inputs) -> dict[str, Any]:
         if self.borrowed:
             return {}
@@ -55,7 +70,12 @@ class Tokenizer(Stage):
         return {"the tokenizer in `from`": self.pinned[1]} if self.borrowed else {}
 
     def forecast(self, inputs: Inputs) -> dict[str, Any]:
-        return {"from": self.pinned[0]} if self.borrowed else self.settings(inputs)
+        if self.borrowed:
+            return {"from": redacted(self.pinned[0])}
+        if self.name in inputs:
+            return dict(inputs[self.name].identity["settings"])
+        last = self.workspace.last_used(self.recipe.name, self.name)
+        return self.settings(inputs) | ({"to keep the last one": f"tokenizer: {{from: {last.path}}}"} if last else {})
 
     def run(self, job: Job) -> Output:
         if self.borrowed:

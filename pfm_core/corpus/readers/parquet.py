@@ -12,8 +12,7 @@ def read(content: IO[bytes], span: Span, options: Options) -> Records:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    # Arrow reports a corrupt page as an OSError, which for a remote file could also be the network's.
-    damage = (pa.ArrowInvalid, UnicodeDecodeError, *([OSError] if storage.is_local(span.file.url) else []))
+    damage = (pa.ArrowInvalid, UnicodeDecodeError, OSError)  # the last for a corrupt page
     try:
         table = pq.ParquetFile(content)
     except damage as error:

@@ -1,0 +1,109 @@
+"""Mirror the terminal in the Prefect UI while a flow runs, and notice when it is cancelled there."""
+
+import contextvars
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, Self
+from uuid import UUID
+
+import prefect
+from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.runtime import flow_run, task_run
+
+from pfm_flows.monitoring.notifications import notify
+from pfm_flows.monitoring.results import artifact_key
+from pfm_flows.recipe import Recipe
+from pfm_flows.terminal import Terminal
+
+_LOOK_SECONDS, _LOG_SECONDS = 2, 15
+
+
+@dataclass
+class _Task:
+    name: str
+    id: UUID
+    logger: Any
+    progress: UUID | None = None  # its artifact, once it has taken long enough to get one
+    logged: float = 0
+
+
+class LiveView:
+    """A thread talks to the server, so that a server that is down holds up no work."""
+
+    def __init__(self, recipe: Recipe, terminal: Terminal) -> None:
+        self.recipe, self.terminal, self.cancelled = recipe, terminal, False
+        self._id, self._logger = UUID(flow_run.id), prefect.get_run_logger()
+        self._task: _Task | None = None
+        self._finished: list[_Task] = []
+        self._in_main_thread = threading.current_thread() is threading.main_thread()  # where signals arrive
+        self._over = threading.Event()
+
+    def __enter__(self) -> Self:
+        self.terminal.on_warning = self._warn
+        self._thread = threading.Thread(target=contextvars.copy_context().run, args=[self._follow], daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.terminal.on_warning = lambda text, event: None
+        self._over.set()
+        self._thread.join(_LOOK_SECONDS)
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        self._task = task = _Task(name, UUID(task_run.id), prefect.get_run_logger())
+        try:
+            yield
+        finally:
+            self._task = None
+        self._finished.append(task)
+
+    def tell(self, event: str, message: str) -> None:
+        self._logger.error("%s", message)
+        notify(self.recipe, event, message, self._id, self.terminal.warn)
+
+    def _warn(self, text: str, event: str | None) -> None:
+        (self._task.logger if self._task else self._logger).warning("%s", text)
+        if event:
+            notify(self.recipe, event, text, self._id, self.terminal.warn)
+
+    def _follow(self) -> None:
+        while not self._over.wait(_LOOK_SECONDS):
+            with suppress(Exception), prefect.get_client(sync_client=True) as client:
+                self._close_finished(client)
+                if task := self._task:
+                    self._show(client, task)
+                self._look_for_cancellation(client)
+        if any(task.progress for task in self._finished):
+            with suppress(Exception), prefect.get_client(sync_client=True) as client:
+                self._close_finished(client)
+
+    def _show(self, client: Any, task: _Task) -> None:
+        note, percent = self.terminal.latest, round(100 * self.terminal.share, 1)
+        shown: dict[str, Any] = {"data": percent, "description": f"{percent:g}%  {note}".replace("  ", " · ")}
+        if task.progress:
+            client.update_artifact(task.progress, ArtifactUpdate(**shown))
+        else:
+            key = artifact_key(self.recipe.name, task.name, "progress")
+            made = ArtifactCreate(key=key, type="progress", flow_run_id=self._id, task_run_id=task.id, **shown)
+            task.progress = client.create_artifact(made).id
+        if note and time.monotonic() - task.logged > _LOG_SECONDS:
+            task.logged = time.monotonic()
+            task.logger.info("%s", note)
+
+    def _close_finished(self, client: Any) -> None:
+        while self._finished:
+            if progress := self._finished.pop().progress:
+                client.update_artifact(progress, ArtifactUpdate(data=100.0, description="Ended"))
+
+    def _look_for_cancellation(self, client: Any) -> None:
+        """Only for a run without a deployment; a runner or worker stops the others."""
+        ours = client.read_flow_run(self._id)
+        wanted = (ours.state.is_cancelling() or ours.state.is_cancelled()) and not ours.deployment_id
+        if wanted and self._in_main_thread and not self.cancelled:
+            self.cancelled = True
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)

@@ -1,0 +1,41 @@
+"""Pictures, as PNG. They are drawn once, when their figures are made, as matplotlib is slow to import."""
+
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+LOSS = "loss.png"  # in a model's folder
+INK = "#2458c5"
+_POINTS = 400
+
+
+@contextmanager
+def picture(content: io.BytesIO, *heights: float) -> Iterator[Any]:
+    """Axes, one above the other, whose drawing is in `content` after the block."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    with rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
+        figure = Figure((7.5, sum(heights)), layout="constrained")
+        yield figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
+        figure.savefig(content, format="png", dpi=100)
+
+
+def loss_curve(records: Sequence[Mapping[str, Any]]) -> bytes:
+    import numpy as np
+    from matplotlib.ticker import EngFormatter
+
+    points = np.array([(each["tokens"], each["loss"]) for each in records if each["loss"] is not None]).reshape(-1, 2)
+    stretches = np.array_split(points, max(1, min(_POINTS, len(points))))
+    with picture(content := io.BytesIO(), 3) as [axes]:
+        axes.plot(
+            *np.array([each.mean(axis=0) for each in stretches]).T,
+            color=INK,
+            linewidth=1.2,
+            marker="." * (len(points) < 30),
+        )
+        axes.set(xlabel="tokens", ylabel="training loss")
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.grid(alpha=0.25)
+    return content.getvalue()

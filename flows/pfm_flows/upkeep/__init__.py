@@ -1,0 +1,1 @@
+"""Looking after a workspace and its set-up: `gc`, `purge` and `doctor`."""
