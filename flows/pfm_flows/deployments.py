@@ -11,7 +11,6 @@ from uuid import UUID
 import pydantic
 
 from pfm_core.errors import Failure, Mistake
-from pfm_core.redaction import redacted
 from pfm_core.settings import Settings
 from pfm_core.training.settings import parse_time
 from pfm_flows.engines import server
@@ -19,7 +18,7 @@ from pfm_flows.leases import Taken, give_up, recipe_lease
 from pfm_flows.monitoring.notifications import check_receiver
 from pfm_flows.recipe import Recipe
 from pfm_flows.recipe_file import located
-from pfm_flows.runner import Request, Run
+from pfm_flows.runner import Request, Run, public
 
 PIPELINE = "pipeline"
 _ENTRYPOINT = "pfm_flows.deployed.run_recipe"
@@ -59,7 +58,7 @@ def schedule(
     on_ready: Callable[[dict[str, Any]], None],
 ) -> None:
     """Deploy to a work `pool` and return, or else serve the deployments until interrupted."""
-    if any(redacted(text) != text for text in (recipe, *overrides)):
+    if any(public(text) != text for text in (recipe, *overrides)):
         raise Mistake("A deployment shows its parameters, and these hold a secret. Put it in the recipe instead.")
     run = Run(Request(located(recipe), list(overrides)))
     server.prepare_client()

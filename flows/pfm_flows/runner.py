@@ -1,6 +1,7 @@
 """A run of a recipe: find each stage's artifact, or make it."""
 
 import json
+import re
 import shlex
 import time
 from collections.abc import Callable, Iterator
@@ -22,6 +23,11 @@ from pfm_flows.stages.job import Job
 from pfm_flows.workspace import Artifact
 
 
+def public(argument: str) -> str:
+    """Without its secrets. All of a webhook's URL is one."""
+    return re.sub(r"^\s*notify\s*=.*://.*", "notify=URL", redacted(argument))
+
+
 @dataclass(frozen=True)
 class Request:
     recipe: str
@@ -36,7 +42,7 @@ class Request:
         words += ["--until", self.until] if self.until else ["--only", self.only] if self.only else []
         for key, value in assignments(self.overrides).items():
             words += ["--set", f"{key}={value if isinstance(value, str) else json.dumps(value, default=str)}"]
-        return shlex.join(map(redacted, words))
+        return shlex.join(map(public, words))
 
 
 class Run:
@@ -82,9 +88,8 @@ class Run:
         done, force = artifacts(self.steps), name in self.pipeline.forced
         step = self.steps[name]
         try:
-            step = self.steps[name] = (
-                step if step.artifact and not self.did_work else self.pipeline.assess(name, done, force)
-            )
+            if self.did_work or not step.artifact:
+                step = self.steps[name] = self.pipeline.assess(name, done, force)
             if not step.artifact and not step.held:
                 with lease(self.workspace, f"{name}-{step.key}", self._waiting) as check:
                     step = self.steps[name] = self.pipeline.assess(name, done, force)

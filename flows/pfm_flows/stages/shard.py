@@ -51,7 +51,7 @@ class Shard(Stage):
         }
         storage.write_json(f"{job.folder}/origins.json", origins)
         digests = storage.write_folder(job.folder, {name: parquet(table) for name, table in tables.items()})
-        return Output(storage.digest(digests), stats)
+        return Output(digests["row_groups.parquet"], stats)  # more held-out text is no reason to train again
 
 
 def _write_shard(store: Store, piece: Piece, tokenizer: str) -> dict[str, Any]:
