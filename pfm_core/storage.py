@@ -172,7 +172,7 @@ def read_json(url: str) -> Any:
     """The file's content, or None if there is no such file."""
     try:
         return json.loads(read(url))
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return None
 
 
@@ -185,7 +185,7 @@ def names(folder: str) -> list[str]:
     try:
         with filesystem(folder) as (system, path):
             found = [entry.rstrip("/").rpartition("/")[2] for entry in system.ls(path, detail=False)]
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return []
     return sorted(name for name in found if not name.startswith("."))
 

@@ -51,7 +51,7 @@ def table(trials: Sequence[Trial], sizes: Sequence[int]) -> list[dict[str, Any]]
     groups, text = _groups(trials, ("seed",)), np.array(sizes)
     bits = {name: np.array([each.nats for each in group]) / math.log(2) for name, group in groups.items()}
     ranked = sorted(groups, key=lambda name: bits[name].mean())
-    rows = []
+    rows: list[dict[str, Any]] = []
     for name in ranked:
         group, (score, margin) = groups[name], bits_per_byte(bits[name], text)
         behind, doubt = bits_per_byte(bits[name], text, bits[ranked[0]]) if rows else (0, 0)

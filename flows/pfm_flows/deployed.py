@@ -6,9 +6,9 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import prefect
-from prefect.client.schemas import FlowRun
+from prefect.client.schemas import FlowRun, State
 from prefect.context import FlowRunContext
-from prefect.states import Completed, Failed, Scheduled, State
+from prefect.states import Completed, Failed, Scheduled
 
 from pfm_core.errors import Failure, Outage
 from pfm_flows.flow import run_stages

@@ -89,13 +89,14 @@ def schedule(
 
 def _deployments(run: Run, schedules: list[Any], pool: str | None) -> Iterator[Any]:
     import prefect
-    from prefect.deployments.runner import EntrypointType, RunnerDeployment
+    from prefect.deployments.runner import RunnerDeployment
+    from prefect.types.entrypoint import EntrypointType
 
     for name in [PIPELINE, *run.steps]:
         signature = _pipeline_form() if name == PIPELINE else _stage_form(run.recipe, name)
         parameters = {"recipe": run.request.recipe, "overrides": run.request.overrides}
         deployment = RunnerDeployment.from_flow(
-            prefect.flow(signature, name=run.recipe.name),
+            prefect.flow(name=run.recipe.name)(signature),
             name,
             schedules=schedules if name == PIPELINE else [],
             parameters=parameters if name == PIPELINE else parameters | {"only": name},

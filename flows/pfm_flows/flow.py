@@ -11,7 +11,7 @@ from pfm_flows.session import Session, session_for
 from pfm_flows.summary import headline
 
 if TYPE_CHECKING:
-    from prefect.states import State
+    from prefect import State
 
 
 def execute(run: Run, session: Session | None = None) -> None:

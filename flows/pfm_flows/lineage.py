@@ -128,7 +128,7 @@ def models_that_saw(workspace: Workspace, rows: Rows) -> list[dict[str, Any]]:
     from pfm_core.shards.tracing import places_of
 
     steps: dict[str, list[int]] = {}
-    models = []
+    models: list[dict[str, Any]] = []
     for lineage in lineages(workspace):
         for leg in lineage.legs:
             if leg.folder not in steps:

@@ -92,7 +92,7 @@ class Pipeline:
         elif last := self.workspace.last_used(self.recipe.name, name):
             if name == "pretrain" and self.data_only and done["shard"].digest not in last.identity["inputs"].values():
                 return Step(stage, "pending", "on_new_data is data-only; `--until pretrain` trains", held=True)
-            step.reason = "; ".join(_changes(last.identity, identity))
+            step.reason = stage.reason(done, last) or "; ".join(_changes(last.identity, identity))
         else:
             step.reason = "has not run yet"
         if not (force or step.has_checkpoint) and (parent := stage.head_start(done, identity, step.attempt)):

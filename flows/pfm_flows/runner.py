@@ -151,6 +151,6 @@ class Run:
                     self.steps[name] = self.pipeline.assess(name, artifacts(self.steps))
             cards.write_cards(self.recipe, self.steps, self.did_work)
             production = Production.of_recipe(self.recipe)
-            self.files["report"] = report.write_report(production, self.steps, self.session.terminal.log.stem)
+            self.files["report"] = report.write_report(production, self.steps)
         except Failure as error:
             self.error = self.error or error

@@ -22,8 +22,9 @@ class Session:
         if isinstance(error, Failure):
             return error
         self.terminal.record("".join(traceback.format_exception(error)))
-        last_line = f"{type(error).__name__}: {error}".strip().splitlines()[-1]
-        return Failure(f"{last_line}\nThe details are in {self.terminal.log}.")
+        cause = getattr(error, "cause", None) or error  # Ray wraps what a task raised
+        summary = f"{type(cause).__name__}: {cause}".splitlines()[0]
+        return Failure(f"{summary}\nThe details are in {self.terminal.log}.")
 
 
 @contextmanager

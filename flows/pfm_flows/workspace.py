@@ -18,6 +18,11 @@ def key_of(identity: Mapping[str, Any]) -> str:
     return storage.digest(identity)[:16]
 
 
+def stamp() -> str:
+    """A name for a log, report or sweep that sorts by time."""
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+
+
 def read_record(url: str) -> dict[str, Any] | None:
     if (record := storage.read_json(url)) and record.pop("format") > FORMAT:
         raise Failure(f"{url} was written by a newer pfm. Upgrade pfm to use this workspace.")
@@ -110,4 +115,4 @@ class Workspace:
         home = Path(self.root) if storage.is_local(self.root) else storage.cache_folder() / storage.digest(self.root)
         with storage.guarded(str(home)):
             (home / "logs").mkdir(parents=True, exist_ok=True)
-        return home / "logs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}.log"
+        return home / "logs" / f"{stamp()}.log"

@@ -160,9 +160,10 @@ def resolve(
     earlier, later = np.searchsorted(numbers, np.concatenate(pairs)).T
     same = (columns["exact"][earlier] == columns["exact"][later]).all(axis=1)
     similar = np.minimum(columns["words"][earlier], columns["words"][later]) >= MIN_WORDS
+    minhash = columns["minhash"]
     for start in range(0, len(similar), _CHUNK):
         chunk = slice(start, start + _CHUNK)
-        similar[chunk] &= alike(*(columns["minhash"][each[chunk]] for each in (earlier, later)), settings.threshold)
+        similar[chunk] &= alike(minhash[earlier[chunk]], minhash[later[chunk]], settings.threshold)
 
     def components(linked: Array) -> Array:
         links = coo_array((linked[linked], (earlier[linked], later[linked])), shape=(len(numbers),) * 2)

@@ -39,7 +39,11 @@ def find_marks(store: Store, documents: str, signatures: str, names: Sequence[st
             named = named | urls.measure(table, store, field, names[1], None)["blocked"]
     if not named.any():
         return []
-    marks = store.get(signatures).filter(named).filter(pc.field("bytes") > 0)
+    marks = (
+        store.get(signatures, ["bytes", "words", "normal", "exact", "minhash"])
+        .filter(named)
+        .filter(pc.field("bytes") > 0)
+    )
     return [store.put("marks", marks, use_dictionary=False)] if len(marks) else []
 
 

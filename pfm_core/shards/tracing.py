@@ -62,7 +62,7 @@ def places_of(mixture: Mixture, rows: Mapping[str, list[int]], sequences: int) -
         layout_of, drawn = _layouts(stream), int(mixture.drawn(np.array([sequences]))[number, 0])
         for epoch in range(-(-drawn // stream.epoch_size)):
             order, starts = stream.epoch(epoch)
-            wanted = []
+            wanted: list[Array] = []
             for place in np.flatnonzero(np.isin(order, list(groups))):
                 layout, ours = layout_of(epoch, int(order[place]), int(starts[place])), groups[order[place]]
                 firsts, lasts = layout.starts[ours] // mixture.context, (layout.stops[ours] - 1) // mixture.context

@@ -96,7 +96,10 @@ with team(folder) as (ui, second_node, there), web_server() as (hook, heard):
     )
     assert "2 nodes" in command("doctor", recipe)["checks"][-1]["detail"]
     joining = [*there, sys.executable, "-c", f"import ray; ray.init('{FIRST}:6379')"]
-    assert "Authentication" in subprocess.run(joining, env=os.environ | {"RAY_AUTH_TOKEN": "wrong"}, capture_output=True, text=True).stderr
+    assert (
+        "Authentication"
+        in subprocess.run(joining, env=os.environ | {"RAY_AUTH_TOKEN": "wrong"}, capture_output=True, text=True).stderr
+    )
     apart = pfm("run", recipe, "--set", "workspace=here")
     assert (apart.returncode, "cannot reach" in apart.stderr) == (2, True), apart.stderr
     deployed = command("schedule", recipe, "--cron", "0 3 * * mon", "--timezone", "Europe/Paris", "--pool", "team")

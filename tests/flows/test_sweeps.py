@@ -9,7 +9,7 @@ from samples import change, pfm, ran
 
 
 def test_variants_share_their_data_and_are_ranked_on_the_same_text(weekly):
-    change(weekly, evaluate={})
+    change(weekly, evaluate={}, promote=[])
     answer = pfm_flows.sweep(weekly, ["pretrain.tokens=3k,12k,48k"], predict=["pretrain.tokens=96k"])
     rows, [law] = answer["variants"], answer["scaling_laws"]
     assert [row["variant"] for row in rows] == [f"pretrain.tokens={count}k" for count in (48, 12, 3)]

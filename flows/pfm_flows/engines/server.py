@@ -180,8 +180,9 @@ def connection() -> Iterator[bool]:
         from prefect.events.worker import EventsWorker
         from prefect.logging.handlers import APILogWorker
 
-        login = {} if teams_url() else {names.PREFECT_API_AUTH_STRING: password()}
-        stack.enter_context(names.temporary_settings({names.PREFECT_API_URL: url, **login}))
+        ours: dict[Any, Any] = {names.PREFECT_API_URL: url}
+        ours |= {} if teams_url() else {names.PREFECT_API_AUTH_STRING: password()}
+        stack.enter_context(names.temporary_settings(ours))
         if teams_url():
             check_teams_server()
         for worker in (EventsWorker, APILogWorker):  # or they would go on calling a server that has stopped

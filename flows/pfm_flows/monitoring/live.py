@@ -19,7 +19,7 @@ from pfm_flows.monitoring.results import artifact_key
 from pfm_flows.recipe import Recipe
 from pfm_flows.terminal import Terminal
 
-_LOOK_SECONDS, _LOG_SECONDS = 2, 15
+_LOOK_SECONDS, _LOG_SECONDS = 4, 15
 
 
 @dataclass
@@ -72,14 +72,14 @@ class LiveView:
             notify(self.recipe, event, text, self._id, self.terminal.warn)
 
     def _follow(self) -> None:
-        while not self._over.wait(_LOOK_SECONDS):
-            with suppress(Exception), prefect.get_client(sync_client=True) as client:
-                self._close_finished(client)
-                if task := self._task:
-                    self._show(client, task)
-                self._look_for_cancellation(client)
-        if any(task.progress for task in self._finished):
-            with suppress(Exception), prefect.get_client(sync_client=True) as client:
+        with prefect.get_client(sync_client=True) as client:
+            while not self._over.wait(_LOOK_SECONDS):
+                with suppress(Exception):
+                    self._close_finished(client)
+                    if task := self._task:
+                        self._show(client, task)
+                    self._look_for_cancellation(client)
+            with suppress(Exception):
                 self._close_finished(client)
 
     def _show(self, client: Any, task: _Task) -> None:

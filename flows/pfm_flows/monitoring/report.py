@@ -9,9 +9,10 @@ from typing import Any
 from pfm_core import storage
 from pfm_flows.monitoring import plots, tables
 from pfm_flows.production import Production
+from pfm_flows.workspace import stamp
 
 
-def write_report(production: Production, steps: tables.Steps, name: str) -> str:
+def write_report(production: Production, steps: tables.Steps) -> str:
     import jinja2
 
     done = {stage: step.artifact for stage, step in steps.items() if step.artifact}
@@ -41,7 +42,7 @@ def write_report(production: Production, steps: tables.Steps, name: str) -> str:
         models=models,
         dropped=dropped,
     )
-    storage.write(url := f"{production.workspace.root}/reports/{name}.html", page.encode(errors="replace"))
+    storage.write(url := f"{production.workspace.root}/reports/{stamp()}.html", page.encode(errors="replace"))
     return url
 
 

@@ -152,6 +152,15 @@ class Pretrain(Adopt):
         except Mistake as error:
             raise Mistake(str(error) if str(error).startswith("cluster.") else f"pretrain: {error}") from None
 
+    def reason(self, inputs: Inputs, last: Artifact) -> str | None:
+        found = self.course(inputs).continuation
+        if not found or inputs["shard"].digest in last.identity["inputs"].values():
+            return None
+        new = sum(new for new, _ in found.sizes.values())
+        return (
+            f"the corpus changed; {new:,} tokens are new to {self.workspace.folder_of(found.base)}, which is trained on"
+        )
+
     def head_start(self, inputs: Inputs, identity: dict[str, Any], folder: str) -> str | None:
         course = self.course(inputs)
         return Trunk.of(identity, course.schedule, course.phases).parent(folder)
@@ -190,7 +199,7 @@ class Pretrain(Adopt):
         listing = read_table(f"{shards}/row_groups.parquet")
         stored = job.store.put("listings", found.relabelled(listing) if found else listing)
         phases = [(place, dict(weights)) for place, weights in course.phases.items()]
-        folder, tokenizer = map(self.workspace.folder_of, (job.folder, job.inputs["tokenizer"]))
+        folder, tokenizer = map(self.workspace.folder_of, (job.folder, job.inputs["tokenizer"].path))
         leg = Leg(folder, stored, phases, course.context, course.seed, schedule.batch_size, schedule.steps, [])
         pieces = [each["piece"] for each in storage.read_json(f"{shards}/origins.json")]
         return Lineage([*(found.lineage.legs if found else ()), leg], tokenizer, pieces)

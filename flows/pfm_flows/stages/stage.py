@@ -79,6 +79,10 @@ class Stage(ABC):
     def check(self, inputs: Inputs) -> None:  # noqa: B027 (most have nothing to check)
         """Raise a `Mistake` now that would otherwise stop the run later."""
 
+    def reason(self, inputs: Inputs, last: Artifact) -> str | None:
+        """Why it runs again, if that can be said better than by listing what has changed since `last`."""
+        return None
+
     def head_start(self, inputs: Inputs, identity: dict[str, Any], folder: str) -> str | None:
         """A checkpoint of another attempt from which the one in `folder` can go on."""
         return None

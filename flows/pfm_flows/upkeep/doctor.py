@@ -129,7 +129,7 @@ def _cluster(recipe: Recipe) -> str:
     found = (
         f"{len(resources.cpus)} nodes with {sum(resources.cpus.values())} CPUs and {sum(resources.gpus.values())} GPUs"
     )
-    if os.environ.get("RAY_AUTH_MODE", "token").lower() != "token":  # Ray lets only those join whose mode is the cluster's
+    if os.environ.get("RAY_AUTH_MODE", "token").lower() != "token":  # we could join, so it is the cluster's mode too
         raise (Doubt if all(_is_loopback(node["NodeManagerAddress"]) for node in nodes) else Failure)(
             f"The cluster ({found}) asks for no token, and whoever reaches it can run code on it. "
             "Set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN on all nodes."
