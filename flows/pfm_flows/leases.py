@@ -84,6 +84,8 @@ def _claim(folder: str, on_wait: OnWait) -> Iterator[Check]:
             with suppress(Failure):
                 if (count := storage.read_json(url)) is not None:
                     storage.write_json(url, count + 1)
+        with suppress(Failure):  # then it counts as dead soon
+            storage.remove(url)
 
     def check() -> None:
         if storage.names(folder) != [name]:
@@ -101,9 +103,7 @@ def _claim(folder: str, on_wait: OnWait) -> Iterator[Check]:
         yield check
     finally:
         released.set()
-        beating.join()
-        with suppress(Failure):  # then it counts as dead soon
-            storage.remove(url)
+        beating.join(_BEAT_SECONDS * 2)  # the store may be out of reach
 
 
 def _outwait(folder: str, on_wait: OnWait) -> None:

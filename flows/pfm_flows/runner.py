@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pfm_core import storage
-from pfm_core.errors import Failure, Mistake, Rejection
+from pfm_core.errors import Failure, Mistake, Outage, Rejection
 from pfm_core.redaction import redacted
 from pfm_core.training import history
 from pfm_flows.leases import Check, lease, recipe_lease
@@ -77,7 +77,8 @@ class Run:
             try:
                 yield
             finally:
-                self._conclude()
+                if not isinstance(self.error, Outage):
+                    self._conclude()
 
     def _waiting(self) -> None:
         self.session.terminal.note("for another run to end")
@@ -122,9 +123,9 @@ class Run:
         step.stage.tidy(job)
 
     def _fail(self, step: Step, error: Failure) -> None:
-        lines = [str(error)]
-        with suppress(Failure, OSError):  # the storage may be what failed
-            if step.attempt and (saved := history.checkpoints(step.attempt)):
+        lines, folder = [str(error)], None if isinstance(error, Outage) else step.attempt  # asking again would be slow
+        with suppress(Failure, OSError):
+            if folder and (saved := history.checkpoints(folder)):
                 lines.append(f"The last checkpoint is of step {max(saved):,}, in {saved[max(saved)]}.")
         if not isinstance(error, Mistake):
             lines.append(f"What is finished is kept. To resume: {self.request.command}")
@@ -132,8 +133,8 @@ class Run:
         if not step.artifact:
             step.state, step.reason = "failed", str(self.error)
             with suppress(Failure, OSError):
-                if step.attempt:
-                    storage.write_json(f"{step.attempt}/failure.json", step.reason)
+                if folder:
+                    storage.write_json(f"{folder}/failure.json", step.reason)
 
     def _record_uses(self, **more: str) -> None:
         folders = {name: self.workspace.folder_of(artifact) for name, artifact in artifacts(self.steps).items()}

@@ -78,6 +78,7 @@ def team(folder):
         there = stack.enter_context(second_machine(folder, folder / "second.log"))
         database = stack.enter_context(services.postgres(folder / "postgres"))
         settings = {"PREFECT_SERVER_DATABASE_CONNECTION_URL": database, "PREFECT_SERVER_API_AUTH_STRING": PASSWORD}
+        settings["PREFECT_SERVER_SERVICES_SCHEDULER_MIN_RUNS"] = "5"  # weeks
         start("prefect", [BIN / "prefect", "server", "start", "--host", FIRST, "--no-ui"], env=os.environ | settings)
         stack.enter_context(services.s3(folder / "s3", FIRST))
         start("head", [*node(FIRST), "--head", "--include-dashboard=false"])

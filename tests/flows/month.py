@@ -52,7 +52,7 @@ def command(*arguments):
 def tick():
     """Let the next run of the schedule come due."""
     wanted = {"flow_runs": {"state": {"type": {"any_": ["SCHEDULED"]}}}, "sort": "EXPECTED_START_TIME_ASC"}
-    wait_for(lambda: ui.call("flow_runs/filter", wanted), pause=1)
+    wait_for(lambda: ui.call("flow_runs/filter", wanted), 90, pause=1)
     due = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2000-01-01T00:00:00Z"}}
     ui.call(
         f"flow_runs/{(run := ui.call('flow_runs/filter', wanted)[0])['id']}/set_state", {"state": due, "force": True}

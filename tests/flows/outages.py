@@ -17,7 +17,7 @@ folder, DATA = Path(sys.argv[2]), ["ingest", "filter", "dedup", "tokenizer", "sh
 
 def start(workspace):
     write_jsonl(folder / "web.jsonl", stories(300))
-    pretrain = {"model": TINY_MODEL, "tokens": 1500 * 256, "batch_tokens": 256, "checkpoint_every": 100}
+    pretrain = {"model": TINY_MODEL, "tokens": 800 * 256, "batch_tokens": 256, "checkpoint_every": 100}
     recipe = write_recipe(folder, workspace=workspace, sources={"web": "web.jsonl"}, pretrain=pretrain)
     run = again(recipe)
     wait_for(

@@ -22,18 +22,23 @@ _TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the f
 
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Put Ctrl-C off until the block ends. Ray can crash the process if it is stopped while it starts."""
+    """Put signals off until the block ends, and keep our handlers.
+
+    Ray can crash the process if it is stopped while it starts, and its own handler makes a cancellation a crash.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     received = []
-    usual = signal.signal(signal.SIGINT, lambda number, frame: received.append(number))
+    stops = (signal.SIGINT, signal.SIGTERM)
+    usual = {number: signal.signal(number, lambda number, frame: received.append(number)) for number in stops}
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, usual)
+        for number, handler in usual.items():
+            signal.signal(number, handler)
         if received:
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(received[0])
 
 
 @contextmanager
@@ -64,8 +69,8 @@ def embedded_ray() -> Iterator[None]:
             # The API server starts even without a dashboard, and asks the cloud providers' metadata
             # addresses where it runs. There is no setting against that, and nothing here needs the server.
             with (
-                _uninterrupted(),
                 _deaf_to_sigterm(),
+                _uninterrupted(),
                 mock.patch.dict(os.environ, workers),
                 mock.patch.object(node.Node, "start_api_server"),
             ):

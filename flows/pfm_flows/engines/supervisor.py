@@ -134,11 +134,19 @@ def _first_cause(team: Team) -> Ending:
             if state == "silent" and rank in silent:
                 return Ending("dead", f"{name} was lost")
             if status.state == state == "refused":
-                own = isinstance(status.outcome, Outage)  # any other is that of all ranks
-                return Ending(state, Outage(f"{status.outcome}\nThis stopped {name}.") if own else status.outcome)
+                return Ending(state, _placed(status.outcome, team, rank))
             if status.state == state:
                 return Ending(state, f"{name} died" if state == "dead" else f"{name} failed with {status.outcome}")
     raise AssertionError("some rank has failed")
+
+
+def _placed(failure: Failure, team: Team, rank: int) -> Failure:
+    """An outage is one rank's, and keeps us from looking for checkpoints. Any other failure is that of all ranks."""
+    if not isinstance(failure, Outage):
+        return failure
+    saved = min(status.pulse.saved for status in team.statuses)
+    checkpoint = f"The last checkpoint is of step {saved:,}." if saved else "There is no checkpoint yet."
+    return Outage(f"{failure}\nThis stopped {team.name(rank)}. {checkpoint}")
 
 
 def _save_first(team: Team, terminal: Terminal) -> None:
