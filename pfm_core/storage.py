@@ -94,6 +94,9 @@ class _Download(io.RawIOBase):
     def seek(self, offset: int, whence: int = 0) -> int:
         return int(self.file.seek(offset, whence))
 
+    def tell(self) -> int:
+        return int(self.file.tell())
+
     def readinto(self, buffer: Any) -> int:
         with guarded(self.url):
             return int(self.file.readinto(buffer))

@@ -68,14 +68,14 @@ def why(recipe: Path, document: str, *, overrides: Overrides = ()) -> Answer:
     """The signals, verdict and survivor of each document with that id, and the steps and models that it reached."""
     from pfm_core.corpus.fates import find_fates
     from pfm_flows import lineage
-    from pfm_flows.pipeline import artifacts
 
     pipeline = _pipeline(recipe, overrides)
-    loaded, workspace, done = pipeline.recipe, pipeline.workspace, artifacts(pipeline.plan())
-    if "ingest" not in done:
-        raise Mistake("ingest is not up to date. Run `pfm run --until dedup` first.")
-    stages = {name: done[name].pieces() for name in ("ingest", "filter", "dedup") if name in done}
-    thresholds = {source: loaded.filter_of(source).thresholds_in_force for source in loaded.sources}
+    workspace, done = pipeline.workspace, pipeline.curation()
+    if not done:
+        raise Mistake("ingest has not run yet. Run `pfm run --until dedup` first.")
+    stages = {name: artifact.pieces() for name, artifact in done.items()}
+    filters = done["filter"].identity["settings"] if "filter" in done else {}
+    thresholds = {source: settings["thresholds"] for source, settings in filters.items()}
     if not (fates := find_fates(workspace.store, stages, thresholds, document)):
         example = workspace.store.column(stages["ingest"][0].documents, "id")[0]
         raise Mistake(f"No document has the id '{document}'. The first one's is '{example}'.")

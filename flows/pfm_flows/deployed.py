@@ -8,6 +8,7 @@ from typing import Any
 import prefect
 from prefect.client.schemas import FlowRun, State
 from prefect.context import FlowRunContext
+from prefect.exceptions import FailedRun
 from prefect.states import Completed, Failed, Scheduled
 
 from pfm_core.errors import Failure, Outage
@@ -20,6 +21,11 @@ from pfm_flows.session import session_for
 
 RETRIES = 3
 _AFTER_CRASH, _AFTER_OUTAGE = timedelta(seconds=15), timedelta(minutes=5)  # four times as long for each further retry
+
+# Prefect follows a failed state, whose message says it all, with a traceback of its own engine.
+logging.getLogger("prefect.flow_runs").addFilter(
+    lambda record: not (record.exc_info and record.exc_info[0] is FailedRun)
+)
 
 
 def retry(flow_run: FlowRun, pause: timedelta = _AFTER_CRASH) -> None:

@@ -67,8 +67,10 @@ def schedule(
         raise Mistake("--pool needs the address of the pool's server in PREFECT_API_URL.")
     with ExitStack() as stack:
         ui = stack.enter_context(server.lasting_connection(port))
-        check_receiver(run.recipe)
-        _check_pool(pool)
+        if pool:
+            _check_pool(pool)
+        else:
+            check_receiver(run.recipe)  # a pool's workers have variables of their own
         deployments = list(_deployments(run, schedules, pool))
         answer = {"deployments": [each.full_name for each in deployments], "ui": ui, "pool": pool}
         if pool:
@@ -153,14 +155,13 @@ def _fields(place: str, section: Any) -> Iterator[tuple[str, str]]:
             yield key, " ".join((known[name].description or "").split())
 
 
-def _check_pool(pool: str | None) -> None:
+def _check_pool(pool: str) -> None:
     from prefect import get_client
     from prefect.exceptions import ObjectNotFound
 
     with get_client(sync_client=True) as client:
         try:
-            if pool:
-                client.read_work_pool(pool)
+            client.read_work_pool(pool)
         except ObjectNotFound:
             raise Mistake(
                 f"--pool: the server has no work pool '{pool}'. A `prefect worker start` makes one."

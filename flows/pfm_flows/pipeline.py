@@ -106,6 +106,16 @@ class Pipeline:
             steps[name] = self.assess(name, artifacts(steps), force=name in self.forced)
         return steps
 
+    def curation(self) -> dict[str, Artifact]:
+        """What `ingest`, `filter` and `dedup` have for today's files, or else what they last had."""
+        current, chain = artifacts(self.plan()), dict[str, Artifact]()
+        for name in ("ingest", "filter", "dedup"):
+            found = current.get(name) if "ingest" in current else self.workspace.last_used(self.recipe.name, name)
+            if not found or (chain and [*chain.values()][-1].digest not in found.identity["inputs"].values()):
+                break
+            chain[name] = found
+        return chain
+
     def checked_plan(self) -> dict[str, Step]:
         """The plan, once every mistake that can be seen before any work has been looked for."""
         steps = self.plan()

@@ -102,6 +102,7 @@ with team(folder) as (ui, second_node, there), web_server() as (hook, heard):
     )
     apart = pfm("run", recipe, "--set", "workspace=here")
     assert (apart.returncode, "cannot reach" in apart.stderr) == (2, True), apart.stderr
+    assert heard.pop()["event"] == "failed"
     deployed = command("schedule", recipe, "--cron", "0 3 * * mon", "--timezone", "Europe/Paris", "--pool", "team")
     assert deployed["deployments"] == [f"news/{name}" for name in ["pipeline", *pfm_flows.status(recipe)["stages"]]]
 

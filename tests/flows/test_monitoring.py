@@ -2,6 +2,7 @@
 
 import json
 import re
+import uuid
 from pathlib import Path
 
 import httpx
@@ -11,7 +12,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import pfm_flows
 from pfm_core.errors import Failure
 from pfm_core.redaction import redacted
+from pfm_flows.engines import server
 from pfm_flows.monitoring import tables
+from pfm_flows.monitoring.notifications import notify
+from pfm_flows.recipe import Recipe
 from samples import SCRIPT, change, pfm, read_jsonl, stored_text
 from services import web_server
 
@@ -24,13 +28,26 @@ def test_tensorboard_reads_the_losses(first_week):
     ]
 
 
-def test_prefect_gets_progress_and_results(first_week, ui):
+def test_prefect_gets_the_results(first_week, ui):
     artifacts = ui.artifacts(run := ui.runs("weekly")[0])
-    assert artifacts["weekly-pretrain-progress"]["data"] == 100
     assert artifacts["weekly-pretrain-loss"]["data"].startswith("data:image/png;base64,iVBOR")
     assert "| web | dedup | 403 | 401 | 1 exact duplicate, 1 near duplicate |" in artifacts["weekly-funnel"]["data"]
     assert "| pretrain | ran | has not run yet |" in artifacts["weekly-stages"]["data"]
     assert "promoted as version 1" in ui.log(run)
+
+
+def test_a_receiver_can_be_a_variable_or_a_block(ui, monkeypatch):
+    with server.connection(), web_server() as (url, posted):
+        from prefect.blocks.notifications import CustomWebhookNotificationBlock
+
+        CustomWebhookNotificationBlock(name="team", url=url, json_data={"said": "{{body}}"}).save("team")
+        monkeypatch.setenv("HOOK", url)
+        warnings = []
+        for receiver in ("$HOOK", "custom-webhook/team", "$UNSET", "webhook/nobody"):
+            recipe = Recipe.model_validate({"sources": {"web": "."}, "notify": receiver})
+            notify(recipe, "stalled", "<!channel> rank 1", uuid.uuid4(), warnings.append)
+    assert (posted[0]["message"], posted[1:]) == ("<!channel> rank 1", [{"said": "&lt;!channel&gt; rank 1"}])
+    assert ["UNSET is not set" in warnings[0], "no such block" in warnings[1]] == [True, True]
 
 
 def test_only_the_password_opens_the_ui(ui):

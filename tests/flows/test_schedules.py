@@ -43,7 +43,7 @@ def test_a_wrong_timetable_is_refused(weekly, arguments, message):
 
 
 @pytest.mark.slow
-def test_ticks_wait_for_a_run_under_way_and_only_one_of_them_does(weekly, ui):
+def test_one_tick_waits_for_a_run_under_way_and_an_abandoned_run_is_retried(weekly, ui):
     change(weekly, name="ticking", promote=None, on_new_data="retrain")
     with serving(weekly, "--interval", "5s", "--timezone", "Asia/Tokyo") as process:
         assert ui.deployment("ticking/pipeline")["schedules"][0]["schedule"]["timezone"] == "Asia/Tokyo"
@@ -54,6 +54,16 @@ def test_ticks_wait_for_a_run_under_way_and_only_one_of_them_does(weekly, ui):
         process.send_signal(signal.SIGTERM)
         assert process.wait(60) == 0
     assert ui.deployment("ticking/pipeline")["paused"]
+
+    lost = ui.start("ticking/tokenizer")  # as if its machine had died
+    ui.call(f"flow_runs/{lost['id']}/set_state", {"state": {"type": "RUNNING"}, "force": True})
+    with serving(weekly):
+        assert ui.ending(lost)["type"] == "CRASHED"
+        [retry] = ui.call(
+            "flow_runs/filter",
+            {"flow_runs": {"tags": {"all_": ["retry 1"]}, "deployment_id": {"any_": [lost["deployment_id"]]}}},
+        )
+        assert (retry["parameters"], ui.deployment("ticking/pipeline")["schedules"]) == (lost["parameters"], [])
 
 
 @pytest.mark.slow
@@ -70,7 +80,7 @@ def test_a_stage_is_rerun_from_its_form_and_resumes_after_a_crash(weekly, ui, pa
             wait_for(lambda: logged_steps(weekly) > 94 + 200)
             [first] = ui.runs("served")
             page.goto(f"{ui.url}/runs/flow-run/{first['id']}?tab=Artifacts")
-            shown = page.get_by_text(re.compile(r"left · loss \d.* tokens/s · checkpoint 0:00:0\d old"))
+            shown = page.get_by_text(re.compile(r"left\s*loss \d.*\s*.* tokens/s\s*checkpoint 0:00:0\d old"))
             expect(shown).to_be_visible(timeout=30_000)
 
             [driver] = [each for each in psutil.Process(process.pid).children() if "prefect.engine" in each.cmdline()]

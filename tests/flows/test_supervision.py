@@ -128,13 +128,14 @@ def test_an_elastic_run_takes_in_a_new_node_and_outlives_its_loss(recipe, isolat
 
 @pytest.fixture
 def supervised(engines, tmp_path):
-    def run(function, **placement):
+    def run(function, events=[], **placement):  # noqa: B006
         from pfm_flows.engines.supervisor import supervise
 
         schedule = Schedule(9, 1, "muon", 1, 0, 0, None)
         arguments = {"placement": Placement(**placement), "schedule": schedule, "folder": tmp_path}
         with Cluster("local") as cluster, Terminal(tmp_path / "log") as terminal:
             terminal.begin("pretrain")
+            terminal.on_warning = lambda text, event: events.append(event)
             return supervise(cluster, f"faults:{function}", arguments, None, terminal)[1]
 
     return run
@@ -142,7 +143,9 @@ def supervised(engines, tmp_path):
 
 @pytest.mark.slow
 def test_a_rank_that_hangs_is_named_with_where_it_stands(supervised, tmp_path):
-    assert supervised("hang_once", workers=2, stall_after="3s") == {"restarts": 1}
+    events = []
+    assert supervised("hang_once", events, workers=2, stall_after="3s") == {"restarts": 1}
+    assert events == ["stalled"]
     log = (tmp_path / "log").read_text()
     assert f"checkpoint: rank 1 (process {(tmp_path / 'hung').read_text()} on {os.uname().nodename}) stalled." in log
     assert "time.sleep(600)" in log

@@ -22,6 +22,7 @@ def test_why_and_trace_agree(weekly):
     ]
     assert model["steps"] == traced != []
     assert model["production_of"] == ["weekly"]
+    write_jsonl(weekly.parent / "crawl/2.jsonl", stories(3))  # which nothing has read yet
     assert pfm_flows.why(weekly, "copy")["documents"][0]["models"] == []
     assert f"in steps {traced[0]}" in pfm("why", weekly, "private").stdout
     assert "private" in pfm("trace", weekly, "--step", traced[0]).stdout

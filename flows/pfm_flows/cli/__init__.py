@@ -1,5 +1,6 @@
 """The `pfm` command. Each subcommand imports what it needs, so that the others start at once."""
 
+import gc
 import os
 import signal
 import sys
@@ -24,6 +25,7 @@ for commands in (recipes, models, operating):
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # a short command is mostly imports, which make many objects and little garbage
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as for Ctrl-C
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -36,3 +38,5 @@ def main() -> None:
         message = Text.assemble((kind, "bold red"), summary.printable(redacted(str(error))))
         Console(stderr=True, soft_wrap=True).print(message)
         sys.exit(error.exit_status if isinstance(error, Failure) else 1)
+    finally:
+        gc.freeze()  # or the exit would go through them all

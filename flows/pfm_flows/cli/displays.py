@@ -149,7 +149,7 @@ def sweep(answer: Answer) -> RenderableType:
 def purge(answer: Answer) -> RenderableType:
     if not (ids := answer["documents"]):
         return Text("No stored document matches `exclude`.")
-    done = Text(printable(f"{'Erased' if answer['erased'] else 'Would erase'} {len(ids):,} documents: {_some(ids)}."))
+    done = Text(printable(f"{'Erased' if answer['erased'] else 'Would erase'} {_some(ids)} ({len(ids):,} in all)."))
     advice = "Those models are unchanged. `on_new_data: retrain` makes one without the documents."
     return Group(done, *_sightings(answer["models"]), advice if answer["models"] else "No stored model has seen them.")
 

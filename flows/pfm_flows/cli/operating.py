@@ -17,10 +17,10 @@ app = typer.Typer()
 Port = Annotated[int, typer.Option(min=1, max=65535, help="Of the Prefect UI.")]
 
 
-def _where(url: str) -> str:
+def _where(url: str, ours: bool = True) -> str:
     from pfm_flows.engines import server
 
-    if server.teams_url():
+    if not ours:
         return f"The Prefect server is at {url}."
     # What is not a terminal is likely to be a log.
     password = server.password() if sys.stdout.isatty() and sys.stderr.isatty() else f"in {server.password_file()}"
@@ -48,11 +48,12 @@ def schedule(
 ) -> None:
     """Serve the recipe's deployments, for runs on a schedule and from the Prefect UI, until Ctrl-C."""
     from pfm_flows import deployments
+    from pfm_flows.engines import server
 
     def announce(ready: dict[str, Any]) -> None:
         with answering(as_json) as answer:
             answer |= ready
-            lines = [f"Deployed {', '.join(ready['deployments'])}.", _where(ready["ui"])]
+            lines = [f"Deployed {', '.join(ready['deployments'])}.", _where(ready["ui"], not server.teams_url())]
             lines.append(f"The workers of '{pool}' run them." if pool else "Serving them until Ctrl-C.")
             show(Text("\n".join(lines), overflow="ignore", no_wrap=True), as_json)
 

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
+from pfm_core.errors import Rejection
 from pfm_flows import api
 from pfm_flows.cli import displays
 from pfm_flows.cli.console import RECIPE, Json, Only, Overrides, RecipeFile, Until, answering, command, show
@@ -58,6 +59,9 @@ def run(
             execute(current)
         except KeyboardInterrupt:
             show("Interrupted. The same command continues from what is finished.", on_stderr=True)
+            raise
+        except Rejection:
+            show(displays.closing_summary(current.result(), command()), as_json)
             raise
         finally:
             answer |= current.result()

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 from uuid import UUID
 
@@ -19,7 +19,7 @@ from pfm_flows.monitoring.results import artifact_key
 from pfm_flows.recipe import Recipe
 from pfm_flows.terminal import Terminal
 
-_LOOK_SECONDS, _LOG_SECONDS = 4, 15
+_LOOK_SECONDS, _LOG_SECONDS, _LONGEST_PAUSE = 4, 15, 30
 
 
 @dataclass
@@ -28,6 +28,8 @@ class _Task:
     id: UUID
     logger: Any
     progress: UUID | None = None  # its artifact, once it has taken long enough to get one
+    began: float = field(default_factory=time.monotonic)
+    shown: float = 0
     logged: float = 0
 
 
@@ -83,22 +85,27 @@ class LiveView:
                 self._close_finished(client)
 
     def _show(self, client: Any, task: _Task) -> None:
-        note, percent = self.terminal.latest, round(100 * self.terminal.share, 1)
-        shown: dict[str, Any] = {"data": percent, "description": f"{percent:g}%  {note}".replace("  ", " · ")}
+        """A long stage is reported less and less often, as the server keeps an event for each update."""
+        now, note, percent = time.monotonic(), self.terminal.latest, round(100 * self.terminal.share, 1)
+        pause = min((now - task.began) / 50, _LONGEST_PAUSE)
+        if not note or now - task.shown < pause:
+            return
+        task.shown = now
+        shown: dict[str, Any] = {"data": percent, "description": note.replace("  ", "  \n")}  # a line for each figure
         if task.progress:
             client.update_artifact(task.progress, ArtifactUpdate(**shown))
         else:
             key = artifact_key(self.recipe.name, task.name, "progress")
             made = ArtifactCreate(key=key, type="progress", flow_run_id=self._id, task_run_id=task.id, **shown)
             task.progress = client.create_artifact(made).id
-        if note and time.monotonic() - task.logged > _LOG_SECONDS:
-            task.logged = time.monotonic()
+        if now - task.logged > max(_LOG_SECONDS, 10 * pause):
+            task.logged = now
             task.logger.info("%s", note)
 
     def _close_finished(self, client: Any) -> None:
         while self._finished:
             if progress := self._finished.pop().progress:
-                client.update_artifact(progress, ArtifactUpdate(data=100.0, description="Ended"))
+                client.delete_artifact(progress)
 
     def _look_for_cancellation(self, client: Any) -> None:
         """Only for a run without a deployment; a runner or worker stops the others."""

@@ -17,6 +17,7 @@ _PATIENCE_SECONDS = 20
 
 
 def _receiver(recipe: Recipe) -> Any:
+    import prefect.blocks.notifications  # noqa: F401 (which makes its blocks loadable)
     from prefect.blocks.core import Block
     from prefect.blocks.webhook import Webhook
 

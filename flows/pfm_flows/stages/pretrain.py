@@ -129,6 +129,9 @@ class Pretrain(Adopt):
         }
 
     def forecast(self, inputs: Inputs) -> dict[str, Any]:
+        base = self.recipe.on_new_data == "continue" and self.occasion.production.artifact("pretrain")
+        if base and "shard" not in inputs and "tokenizer" in inputs and self._suits(base, inputs):
+            return {"continues": base.path, "tokens": "known after shard", "replay": self.recipe.pretrain.replay}
         course, shown = self.course(inputs), self.settings(inputs)
         shown["model"] = {key: shown["model"][key] for key in ("family", "layers", "width", "heads", "context")}
         if course.continuation:

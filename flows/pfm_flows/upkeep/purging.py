@@ -60,9 +60,8 @@ def _purge(job: Job, workspace: Workspace, recipe: Recipe, dry_run: bool) -> dic
 
     # First, so that no run takes an erased table for a whole one, and an interrupted purge finds the rest again.
     write_record(f"{workspace.root}/purged.json", {"marks": [marks]})
-    samples = [job.store.url(name) for name in stored("held_out")] + list(
-        _files(workspace, "shard", "held_out.parquet")
-    )
+    samples = [job.store.url(name) for name in stored("held_out")]
+    samples += [url for folder in ("shard", "sweeps") for url in _files(workspace, folder, "held_out.parquet")]
     each(erasure.erase_held_out, [(url, table) for url in samples], "samples")
     each(erasure.erase_tokens, list(rows.items()), "shards")
     _erase_quotations(workspace, ids)
