@@ -18,17 +18,12 @@ class _FewPasses(torch.autograd.Function):
     def backward(context: Any, slope: Tensor) -> tuple[Tensor, Tensor, None]:
         """LayerNorm's fused kernel, told that the mean was 0. It centres the gradient, which we undo."""
         x, weight, scale = context.saved_tensors
-        for_x, for_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            slope,
-            x,
-            weight.shape,
-            torch.zeros_like(scale).float(),
-            scale.float(),
-            weight.float(),
-            None,
-            [True, True, False],
+        mean, only_for_x = torch.zeros_like(scale).float(), [True, False, False]
+        for_x, _, _ = torch.ops.aten.native_layer_norm_backward(
+            slope, x, weight.shape, mean, scale.float(), weight.float(), None, only_for_x
         )
-        return for_x.add_((slope @ weight)[..., None] * scale / len(weight)), for_weight.to(weight.dtype), None
+        for_weight = scale.reshape(1, -1) @ (slope * x).reshape(-1, len(weight))  # that kernel would sum it in bf16
+        return for_x.add_((slope @ weight)[..., None] * scale / len(weight)), for_weight[0], None
 
 
 class RMSNorm(nn.RMSNorm):

@@ -21,23 +21,34 @@ LAYOUTS = {
 }
 BF16 = {f"bf16-{name}": layout | {"precision": "bf16"} for name, layout in list(LAYOUTS.items())[:11] if layout["zero"]}
 RESUMED = ["zero0", "zero2-accumulating", "zero3", "zero3-offload", "bf16-zero1-accumulating", "bf16-zero3"]
+SCENARIOS = LAYOUTS | BF16 | {"deep": {"zero": 3, "model": {"layers": 8}}}
+WORLDS = [pytest.param("1", marks=pytest.mark.slow), "2", pytest.param("3", marks=pytest.mark.slow)]
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    """A folder for each number of ranks. `moved-N` resumes under stage N what other ranks began under another."""
-    root = tmp_path_factory.mktemp("runs")
-    for world, before in ((2, None), (3, 2), (1, 3)):
-        (root / str(world)).mkdir()
-        scenarios = LAYOUTS | BF16 | {"deep": {"zero": 3, "model": {"layers": 8}}}
-        for zero in STAGES if before else ():
-            cut_off(root / f"{before}/zero{(zero + 1) % 4}", root / f"{world}/moved-{zero}")
-            scenarios[f"moved-{zero}"] = {"zero": zero}
-        launch(root / str(world), world, scenarios)
+def two_ranks(tmp_path_factory):
+    (folder := tmp_path_factory.mktemp("runs") / "2").mkdir()
+    launch(folder, 2, SCENARIOS)
     for name in RESUMED:
-        cut_off(root / "2" / name, root / f"2/again-{name}")
-    launch(root / "2", 2, {f"again-{name}": (LAYOUTS | BF16)[name] for name in RESUMED})
-    return root
+        cut_off(folder / name, folder / f"again-{name}")
+    launch(folder, 2, {f"again-{name}": SCENARIOS[name] for name in RESUMED})
+    return folder.parent
+
+
+@pytest.fixture(scope="module")
+def any_ranks(two_ranks):
+    """`moved-N` resumes under stage N what other ranks began under another."""
+    for world, before in ((3, 2), (1, 3)):
+        for zero in STAGES:
+            cut_off(two_ranks / f"{before}/zero{(zero + 1) % 4}", two_ranks / f"{world}/moved-{zero}")
+        launch(two_ranks / str(world), world, SCENARIOS | {f"moved-{zero}": {"zero": zero} for zero in STAGES})
+    return two_ranks
+
+
+@pytest.fixture
+def runs(request):
+    """A folder for each number of ranks; for a quick test, only that of two."""
+    return request.getfixturevalue("any_ranks" if request.node.get_closest_marker("slow") else "two_ranks")
 
 
 def reference_of(name):
@@ -53,7 +64,8 @@ def gradients_of(folder, expected):
     return {name: values.view_as(expected[name]) for name, values in found.items()}
 
 
-@pytest.mark.parametrize(("world", "name"), list(itertools.product("123", LAYOUTS)))
+@pytest.mark.parametrize("world", WORLDS)
+@pytest.mark.parametrize("name", LAYOUTS)
 def test_any_layout_gives_the_reference_gradients_losses_and_weights(runs, world, name):
     folder, (expected, gradients, weights) = runs / world / name, reference_of(name)
     torch.testing.assert_close(gradients_of(folder, gradients), gradients, atol=1e-6, rtol=1e-4)
@@ -61,7 +73,8 @@ def test_any_layout_gives_the_reference_gradients_losses_and_weights(runs, world
     torch.testing.assert_close(pfm_core.load(folder).state_dict(), weights, atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize(("world", "name"), list(itertools.product("123", BF16)))
+@pytest.mark.parametrize("world", WORLDS)
+@pytest.mark.parametrize("name", BF16)
 def test_bf16_follows_the_reference(runs, world, name):
     """The embedding is also the head, so a gradient that lost either use would be far off."""
     folder, (expected, gradients, weights) = runs / world / name, reference()
@@ -71,6 +84,7 @@ def test_bf16_follows_the_reference(runs, world, name):
     torch.testing.assert_close(pfm_core.load(folder).state_dict(), weights, atol=0.06, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("world", "zero"), list(itertools.product("13", STAGES)))
 def test_a_checkpoint_resumes_with_other_workers_and_another_stage(runs, world, zero):
     folder, (expected, _, weights) = runs / world / f"moved-{zero}", reference()
@@ -87,6 +101,7 @@ def test_resume_in_the_same_layout_is_exact(runs, name):
     assert (again / "model.safetensors").read_bytes() == (first / "model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", range(3))
 def test_under_stage_3_a_rank_holds_few_of_the_matrices_at_a_time(runs, rank):
     assert 0 < stats(runs / "3/deep", rank)["gathered"] < 57 / 3

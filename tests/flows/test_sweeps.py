@@ -8,6 +8,7 @@ from pfm_core.errors import Mistake
 from samples import change, pfm, ran
 
 
+@pytest.mark.slow
 def test_variants_share_their_data_and_are_ranked_on_the_same_text(weekly):
     change(weekly, evaluate={}, promote=[])
     answer = pfm_flows.sweep(weekly, ["pretrain.tokens=3k,12k,48k"], predict=["pretrain.tokens=96k"])
