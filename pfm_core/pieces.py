@@ -21,7 +21,7 @@ class Piece:
     kept_bytes: int
     verdicts: str | None = None  # a table with a row per document, whose `reason` is null if it is kept
     signals: Sequence[str] = ()  # the filter's tables, each with a row per document
-    original: str | None = None  # `documents` before the filter edited them
+    original: str | None = None  # `documents` as they were ingested, from the filter on
 
 
 def parquet(table: "pa.Table", **options: Any) -> bytes:

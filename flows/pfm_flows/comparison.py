@@ -9,7 +9,6 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
-from matplotlib.ticker import LogFormatter
 
 from pfm_core.estimates import ScalingLaw, bits_per_byte
 from pfm_core.redaction import redacted
@@ -101,7 +100,7 @@ def plot(rows: Sequence[dict[str, Any]], laws: Sequence[dict[str, Any]]) -> byte
             scaling[0].plot(along, law(along), "--", at, value, "*", color=points.get_color(), markersize=11)
             scaling[0].plot([at, at], fitted["prediction"]["interval"] or [value, value], color=points.get_color())
             scaling[0].set(xlabel="training FLOPs (the star is predicted)", ylabel="bits per byte")
-            scaling[0].xaxis.set(major_formatter=LogFormatter(), minor_formatter=LogFormatter())
+            scaling[0].xaxis.set(major_formatter="{x:.0e}", minor_formatter="")
         if len(laws) > 1:
             scaling[0].legend()
     return content.getvalue()

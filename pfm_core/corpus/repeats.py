@@ -54,6 +54,8 @@ def remove(group: Group, separator: str, *parts: Array) -> list[dict[str, Any]]:
         removed = np.isin(lines.hash.view(np.int64) + first + lines.document, doomed)
         emptied = (lines.total(removed) > 0) & (lines.total(~removed & (lines.words > 0)) == 0)
         texts = lines.join(~removed | emptied[lines.document])
+        if "normal" not in documents.column_names:  # by which a purge knows the edited text
+            documents = documents.append_column("normal", verdicts["normal"])
         edited = group.store.put_documents(documents.set_column(1, "text", texts)) if removed.any() else piece.documents
         for name, value in (("reason", REASON), ("split", None)):
             column = pc.if_else(emptied, pa.scalar(value, pa.string()), verdicts[name])

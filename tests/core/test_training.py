@@ -108,6 +108,7 @@ def test_under_stage_3_a_rank_holds_few_of_the_matrices_at_a_time(runs, rank):
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_compiled_run_gives_the_reference_and_one_without_a_compiler_goes_on(tmp_path):
     scenarios = {"compiled": {"compile": True, "zero": 2, "activation_checkpointing": True}}
     launch(tmp_path, 1, scenarios, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))

@@ -82,6 +82,7 @@ def test_an_interrupted_run_leaves_no_process_and_finishes_as_if_undisturbed(rec
     assert [(line["step"], line["loss"]) for line in logs[0]] == [(line["step"], line["loss"]) for line in logs[1]]
 
 
+@pytest.mark.lengthy
 def test_the_corpus_is_the_same_for_any_workers_and_after_a_kill_in_each_stage(tmp_path, environment):
     for number in range(6):
         write_jsonl(tmp_path / f"data/{number}.jsonl", stories(5000, seed=number // 2) + stories(100, seed=number))
@@ -142,6 +143,7 @@ def test_the_demo(tmp_path, environment):
         assert shown in done.stderr
 
 
+@pytest.mark.lengthy
 def test_the_real_corpus_makes_a_sentiment_classifier(real_data, tmp_path, environment):
     sst2, columns = real_data / "tasks/glue/SST-2", {"text": "sentence", "label": "label"}
     model = {"layers": 2, "width": 64, "heads": 2, "context": 128}

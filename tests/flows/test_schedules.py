@@ -79,6 +79,7 @@ def test_a_stage_is_rerun_from_its_form_and_resumes_after_a_crash(weekly, ui, pa
             page.get_by_role("button", name=re.compile("submit|run$", re.I)).last.click()
             wait_for(lambda: logged_steps(weekly) > 94 + 200)
             [first] = ui.runs("served")
+            wait_for(lambda: "checkpoint" in str(ui.artifacts(first)), pause=1)  # the page does not refresh its cards
             page.goto(f"{ui.url}/runs/flow-run/{first['id']}?tab=Artifacts")
             shown = page.get_by_text(re.compile(r"left\s*loss \d.*\s*.* tokens/s\s*checkpoint 0:00:0\d old"))
             expect(shown).to_be_visible(timeout=30_000)
@@ -102,9 +103,11 @@ def test_a_stage_is_rerun_from_its_form_and_resumes_after_a_crash(weekly, ui, pa
 @pytest.mark.slow
 def test_a_run_from_the_command_line_can_be_cancelled_in_the_ui(weekly, ui):
     changes = [f"--set={key}={value}" for key, value in LONG.items()]
-    with subprocess.Popen([sys.executable, "-m", "pfm_flows", "run", weekly, *changes]) as process:
+    in_background = ["sh", "-c", '"$@" & wait $!', "sh"]  # where SIGINT is ignored
+    with subprocess.Popen([*in_background, sys.executable, "-m", "pfm_flows", "run", weekly, *changes]) as process:
         wait_for(lambda: logged_steps(weekly) > 94 + 20)
-        ui.cancel(run := ui.runs("weekly")[-1])
+        run = ui.runs("weekly")[-1]
+        ui.call(f"flow_runs/{run['id']}/set_state", {"state": {"type": "CANCELLED"}, "force": True})
         assert process.wait(60) == 130
     assert ui.ending(run)["type"] == "CANCELLED"
     with recipe_lease(Workspace(str(weekly.parent / "workspace")), "weekly", give_up):

@@ -115,6 +115,7 @@ def test_a_run_that_keeps_diverging_stops_with_the_reason(recipe):
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_an_elastic_run_takes_in_a_new_node_and_outlives_its_loss(recipe, isolate):
     script = [sys.executable, "-P", Path(__file__).with_name("elastic.py"), recipe]
     command = [*isolate, "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *script]

@@ -28,6 +28,7 @@ def test_variants_share_their_data_and_are_ranked_on_the_same_text(weekly):
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_filters_and_seeds_from_the_command_line(weekly):
     axes = ["--vary", "filter={preset: none},{block: [site1.example, site2.example]}", "--vary", "seed=0,1"]
     done = pfm("sweep", weekly, *axes, "--set", "pretrain.tokens=5k", "--json")

@@ -11,7 +11,7 @@ import pfm_flows
 from pfm_core.errors import Mistake
 from pfm_flows.leases import give_up, recipe_lease
 from pfm_flows.workspace import Workspace
-from samples import TAKEN_DOWN, change, pfm, ran, read_jsonl, states, stored_text, stories, write_jsonl
+from samples import TAKEN_DOWN, change, pfm, ran, read_jsonl, states, stored_text, stories, write_jsonl, write_recipe
 
 
 def test_why_and_trace_agree(weekly):
@@ -70,6 +70,17 @@ def test_a_purge_erases_every_stored_copy_for_good_and_names_the_models(weekly):
         crawl.write(json.dumps({"text": f"Again: {TAKEN_DOWN['private']}"}) + "\n")
     assert pfm_flows.run(weekly, until="shard")["stages"]["ingest"]["stats"]["dropped"] == {"purged": 4}
     assert "quince" not in stored_text(workspace, tokenizer)
+
+
+def test_a_purge_finds_a_duplicate_that_has_lost_most_of_its_lines(engines, tmp_path, tokenizer):
+    shared = "\n".join(stories(8))
+    private = f"{shared}\nZebulon hides a quince in the cellar."
+    texts = {"first": "\n".join([shared, *stories(8, seed=1)]), "survivor": private, "named": private}
+    write_jsonl(tmp_path / "web.jsonl", [{"id": name, "text": text} for name, text in texts.items()])
+    recipe = write_recipe(tmp_path, sources={"web": "web.jsonl"}, dedup={"lines": True})
+    assert pfm_flows.run(recipe, until="dedup")["stages"]["dedup"]["stats"]["lines_removed"] == 8
+    assert pfm_flows.purge(recipe, overrides={"exclude": ["named"]})["documents"] == ["named", "survivor"]
+    assert "quince" not in stored_text(str(tmp_path / "workspace"), tokenizer)
 
 
 def test_a_takedown_that_would_take_too_much_or_nothing_is_refused(weekly):

@@ -46,6 +46,10 @@ class LiveView:
 
     def __enter__(self) -> Self:
         self.terminal.on_warning = self._warn
+        # A script's background job ignores SIGINT, by which we pass a cancellation on.
+        self._deaf = self._in_main_thread and signal.getsignal(signal.SIGINT) is signal.SIG_IGN
+        if self._deaf:
+            signal.signal(signal.SIGINT, lambda *given: self.cancelled and signal.default_int_handler(*given))
         self._thread = threading.Thread(target=contextvars.copy_context().run, args=[self._follow], daemon=True)
         self._thread.start()
         return self
@@ -53,6 +57,8 @@ class LiveView:
     def __exit__(self, *error: object) -> None:
         self.terminal.on_warning = lambda text, event: None
         self._over.set()
+        if self._deaf:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
         self._thread.join(_LOOK_SECONDS)
 
     @contextmanager

@@ -1,9 +1,14 @@
 """Pictures, as PNG. They are drawn once, when their figures are made, as matplotlib is slow to import."""
 
 import io
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
+
+from pfm_core import storage
+from pfm_flows.summary import amount
 
 LOSS = "loss.png"  # in a model's folder
 INK = "#2458c5"
@@ -13,8 +18,9 @@ _POINTS = 400
 @contextmanager
 def picture(content: io.BytesIO, *heights: float) -> Iterator[Any]:
     """Axes, one above the other, whose drawing is in `content` after the block."""
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
+    with mock.patch.dict(os.environ, MPLCONFIGDIR=str(storage.cache_folder() / "matplotlib")):  # not in ~/.config
+        from matplotlib import rc_context
+        from matplotlib.figure import Figure
 
     with rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         figure = Figure((7.5, sum(heights)), layout="constrained")
@@ -24,7 +30,6 @@ def picture(content: io.BytesIO, *heights: float) -> Iterator[Any]:
 
 def loss_curve(records: Sequence[Mapping[str, Any]]) -> bytes:
     import numpy as np
-    from matplotlib.ticker import EngFormatter
 
     points = np.array([(each["tokens"], each["loss"]) for each in records if each["loss"] is not None]).reshape(-1, 2)
     stretches = np.array_split(points, max(1, min(_POINTS, len(points))))
@@ -36,6 +41,6 @@ def loss_curve(records: Sequence[Mapping[str, Any]]) -> bytes:
             marker="." * (len(points) < 30),
         )
         axes.set(xlabel="tokens", ylabel="training loss")
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.xaxis.set_major_formatter(lambda tokens, place: amount(tokens))
         axes.grid(alpha=0.25)
     return content.getvalue()

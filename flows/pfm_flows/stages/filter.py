@@ -72,7 +72,7 @@ class Filter(DocumentStage):
         from pfm_core.corpus.filters.verdicts import edit, judge, measure
 
         originals, filters = job.inputs["ingest"].pieces(), self.filters
-        pieces = list(originals)
+        pieces = [replace(piece, original=piece.documents) for piece in originals]
         edits = {
             index: Call([self.version, piece.documents, repr(own.cleaning), own.redacts], arguments, piece.kept_bytes)
             for index, piece in enumerate(pieces)
@@ -80,12 +80,7 @@ class Filter(DocumentStage):
             for arguments in [(job.store, piece.documents, own.cleaning, own.redacts)]
         }
         for index, edited in zip(edits, job.map(edit, list(edits.values()), "bytes edited"), strict=True):
-            pieces[index] = replace(
-                pieces[index],
-                documents=edited["documents"],
-                signals=(edited["signals"],),
-                original=pieces[index].documents,
-            )
+            pieces[index] = replace(pieces[index], documents=edited["documents"], signals=(edited["signals"],))
 
         measures = {source: list(self._measures(job, source)) for source in filters}
         owners, calls = [], []

@@ -34,7 +34,7 @@ class Shard(Stage):
         for piece, receipt in zip(pieces, receipts, strict=True):
             aside = {"held_out": receipt["held_out"], "near_held_out": receipt["withheld"]}
             counts[piece.source].add(piece.kept - sum(aside.values()), receipt["bytes"], dropped=aside)
-            origin = {"source": piece.source, "piece": piece.original or piece.documents, "shard": receipt.get("shard")}
+            origin = {"source": piece.source, "piece": piece.original, "shard": receipt.get("shard")}
             origins.append(origin | {"tokens": sum(map(sum, receipt["row_groups"]))})  # with each document's start
             for number, (documents, length) in enumerate(receipt["row_groups"]):
                 tokens[piece.source] += length

@@ -23,3 +23,7 @@ pretrain:
 #   topic: {task: classify, train: train.csv, columns: {text: body, label: topic}}
 # evaluate:
 #   topic: {task: classify, data: dev.csv, columns: {text: body, label: topic}}
+
+# For `pfm schedule`, as new documents arrive:
+# on_new_data: continue
+# promote: [topic.accuracy >= production - 1%]
