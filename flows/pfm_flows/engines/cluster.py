@@ -14,7 +14,7 @@ from unittest import mock
 from pfm_core import storage
 from pfm_core.errors import Failure, Mistake
 from pfm_core.training.hardware import Hardware
-from pfm_flows.engines.reaper import MARK, reaped
+from pfm_flows.engines.reaper import MARK, deaf_to_sigterm, reaped
 from pfm_flows.engines.resources import Resources
 
 _TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the first that it reads
@@ -42,16 +42,6 @@ def _uninterrupted() -> Iterator[None]:
 
 
 @contextmanager
-def _deaf_to_sigterm() -> Iterator[None]:
-    """Processes started here block it. A scheduler signals all of a job's, and Ray must last until we have saved."""
-    usual = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, usual)
-
-
-@contextmanager
 def embedded_ray() -> Iterator[None]:
     """Ray on this machine alone: on loopback, behind a token, and calling nobody."""
     # Ray reads these as it is imported, and its processes inherit them.
@@ -69,7 +59,7 @@ def embedded_ray() -> Iterator[None]:
             # The API server starts even without a dashboard, and asks the cloud providers' metadata
             # addresses where it runs. There is no setting against that, and nothing here needs the server.
             with (
-                _deaf_to_sigterm(),
+                deaf_to_sigterm(),
                 _uninterrupted(),
                 mock.patch.dict(os.environ, workers),
                 mock.patch.object(node.Node, "start_api_server"),

@@ -6,6 +6,7 @@ waits for its parent to close a pipe, by choice or by dying, and then ends whate
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -19,11 +20,25 @@ MARK = "PFM_ENGINE"
 
 
 @contextmanager
+def deaf_to_sigterm() -> Iterator[None]:
+    """Processes started here block it. A scheduler signals all of a job's, and engines must outlast our saving."""
+    usual = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, usual)
+
+
+@contextmanager
 def reaped() -> Iterator[str]:
     """A temporary folder. With the block, it ends, and so do processes whose `MARK` variable names it."""
     # A socket's path has room for about 100 characters, and Ray adds 70.
     folder = tempfile.mkdtemp(prefix="pfm-", dir=None if len(tempfile.gettempdir()) < 20 else "/tmp")
-    with subprocess.Popen([sys.executable, "-P", __file__, folder], stdin=subprocess.PIPE, start_new_session=True):
+    with deaf_to_sigterm():
+        reaper = subprocess.Popen(
+            [sys.executable, "-P", __file__, folder], stdin=subprocess.PIPE, start_new_session=True
+        )
+    with reaper:
         yield folder
 
 

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -18,7 +19,7 @@ import httpx
 from pfm_core import storage
 from pfm_core.errors import Failure, Mistake
 from pfm_core.redaction import redacted
-from pfm_flows.engines.reaper import MARK, reaped
+from pfm_flows.engines.reaper import MARK, deaf_to_sigterm, reaped
 
 _LOOPBACK = "127.0.0.1"
 _START_SECONDS = 180
@@ -105,7 +106,8 @@ def _server(
         environment["PREFECT_API_URL"] = f"{origin}/api"
         with filelock.FileLock(home / "start.lock"):  # two servers must not migrate the database at once
             # In a session of its own it outlives Ctrl-C, and so can record it.
-            process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
+            with deaf_to_sigterm():
+                process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
             stack.callback(_stop, process)
             meanwhile()
             deadline = time.monotonic() + _START_SECONDS
@@ -117,7 +119,7 @@ def _server(
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    process.terminate()
+    process.send_signal(signal.SIGINT)
     with suppress(subprocess.TimeoutExpired):  # then it is reaped
         process.wait(5)
 
