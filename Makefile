@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test test-full hub-models services docs
+.PHONY: install demo lint test test-full hub-models services kenlm docs
 
 install: .venv/installed
 
@@ -23,13 +23,14 @@ lint: install
 test: install
 	$(BIN)/pytest -m 'not slow'
 
-test-full: hub-models services
+test-full: hub-models services kenlm
 	$(BIN)/pytest
 
 # Tests never download; those that compare with these models are skipped without them.
 hub-models: install
-	for model in openai-community/gpt2 HuggingFaceTB/SmolLM2-135M-Instruct; do \
-		$(BIN)/hf download --quiet $$model --include '*.json' --include model.safetensors --exclude '*/*' || exit; \
+	for model in $$(cat tests/hub-models.txt); do \
+		$(BIN)/hf download --quiet $$model --exclude '*/*' \
+			--include '*.json' --include vocab.txt --include model.safetensors || exit; \
 	done
 
 # Programs that the slow tests start. Those that need one are skipped without it.
@@ -38,6 +39,10 @@ services: .services/bin/weed
 .services/bin/weed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.services --channel conda-forge \
 		seaweedfs postgresql docker-compose shellcheck
+
+# The reference for ARPA files, which takes a C++ compiler to install. Its test is skipped without it.
+kenlm: install
+	$(BIN)/pip install --constraint constraints.txt kenlm
 
 docs: install
 	$(BIN)/python docs/make_reference.py > docs/recipe.md

@@ -22,7 +22,7 @@ from pfm_core.inference import generation, scoring
 from pfm_core.models.folder import save_model
 from pfm_core.models.settings import Shape
 from pfm_core.models.transformer import Transformer
-from pfm_tokenizers import train_bpe
+from pfm_tokenizers import train_tokenizer
 
 
 def compare(work, amount, unit, ours, theirs):
@@ -38,7 +38,7 @@ def compare(work, amount, unit, ours, theirs):
 
 with gzip.open(sys.argv[1]) as file:
     texts = [json.loads(line)["text"] for line in file]
-tokenizer = train_bpe(texts[::2], 8192)
+tokenizer = train_tokenizer(texts[::2], 8192)
 native, column = tokenizers.Tokenizer.from_str(tokenizer.definition), pa.array(texts)
 megabytes = column.nbytes / 1e6
 compare("Encoding", megabytes, "MB/s", lambda: tokenizer.encode_column(column), lambda: native.encode_batch_fast(texts))

@@ -4,10 +4,10 @@ import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pfm_core.models.transformer import Transformer
+    from pfm_core.models.model import Model
 
 
-def load(model: str | os.PathLike[str]) -> "Transformer":
+def load(model: str | os.PathLike[str]) -> "Model":
     """The model in a Hugging Face folder, at a URL or on the hub, with its `tokenizer`."""
     from pfm_core.models.folder import load_model  # torch takes a second to import
 

@@ -32,10 +32,10 @@ def real_data():
 
 @pytest.fixture(scope="session")
 def tokenizer():
-    from pfm_tokenizers import train_bpe
+    from pfm_tokenizers import train_tokenizer
     from samples import stories
 
-    return train_bpe(stories(200), 400)
+    return train_tokenizer(stories(200), 400)
 
 
 @pytest.fixture(scope="session")

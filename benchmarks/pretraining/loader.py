@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from pfm_core.objectives.examples.plain import causal_rows
 from pfm_core.pieces import Store, parquet
 from pfm_core.shards.mixture import Mixture
 from pfm_core.shards.stream import Stream
@@ -23,7 +24,7 @@ WEIGHTS = {0: {"a": 1, "b": 1, "c": 2, "d": 1}}
 
 
 def mixture(folder, context):
-    return Mixture(Store(folder), f"{folder}/trillion.parquet", WEIGHTS, context, (0, 1), 0)
+    return Mixture(Store(folder), f"{folder}/trillion.parquet", WEIGHTS, context, 0)
 
 
 def write_trillion(folder):
@@ -41,10 +42,10 @@ def write_trillion(folder):
 
 
 def measure(folder):
-    Mixture(Store(folder), f"{folder}/row_groups.parquet", {0: {"all": 1}}, 8, (0, 1), 0).rows([0])  # the imports
+    Mixture(Store(folder), f"{folder}/row_groups.parquet", {0: {"all": 1}}, 8, 0).tokens([0])  # the imports
     started = time.perf_counter()
     mixed = mixture(folder, 2048)
-    mixed.rows(mixed.by_lane(range(400_000 * 1024, 400_001 * 1024))[:16])
+    mixed.tokens(mixed.by_lane(range(400_000 * 1024, 400_001 * 1024))[:16])
     peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line).split()[1]
     print(f"Opening, and a rank's rows of step 400,000: {time.perf_counter() - started:.2f} s, {int(peak) >> 10} MB")
 
@@ -54,13 +55,13 @@ def measure(folder):
         for step in range(400):
             places = mixed.by_lane(range(step * size, (step + 1) * size))
             for part in range(8):
-                mixed.rows(places[part * size // 8 : (part + 1) * size // 8]).positions()
+                causal_rows(mixed.tokens(places[part * size // 8 : (part + 1) * size // 8]), 0, 1).positions()
         print(f"Context {context}: {400 * size * context / (time.perf_counter() - started) / 1e6:.0f}M tokens/s")
 
     mixed = mixture(folder, 2048)
     with mock.patch.object(Stream, "_read", autospec=True, side_effect=Stream._read) as read:
         for step in range(200):
-            mixed.rows(mixed.by_lane(range(step * 1024, (step + 1) * 1024))[160:176])
+            mixed.tokens(mixed.by_lane(range(step * 1024, (step + 1) * 1024))[160:176])
     print(f"One of 64 ranks reads {read.call_count * (1 << 18) / (200 * 1024 * 2048):.1%} of the tokens")
 
 

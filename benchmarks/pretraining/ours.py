@@ -9,8 +9,9 @@ import torch
 
 import pfm_core
 from pfm_core.models.blueprint import Blueprint
-from pfm_core.objectives.causal import Causal
-from pfm_core.training.defaults import new_architecture, pretraining_schedule
+from pfm_core.objectives.pretraining import Pretraining
+from pfm_core.objectives.series import Series
+from pfm_core.training.defaults import new_architecture, objective_of, pretraining_schedule, training_context
 from pfm_core.training.loop import Trainer
 from pfm_core.training.pulse import Pulse
 from pfm_core.training.ranks import local_device
@@ -41,9 +42,11 @@ def train(corpus, vocab_size=None, score=True, **settings):
     settings = Pretrain(**settings)
     architecture = new_architecture(settings, 0, vocab_size or corpus.tokenizer.vocab_size)
     schedule, _ = pretraining_schedule(settings, architecture, corpus.sizes, {"all": 1})
-    start = Blueprint.new(architecture, corpus.tokenizer, seed=0)
+    aim = objective_of(settings, architecture)
+    start = Blueprint.new(aim.adapt(architecture), corpus.tokenizer, seed=0)
     with tempfile.TemporaryDirectory() as folder:
-        objective = Causal(start.model, corpus.mixture(architecture.context))
+        series = Series(corpus.mixture(training_context(settings, architecture)), corpus.tokenizer, aim, seed=0)
+        objective = Pretraining.of(start.model, series)
         _, stats = Trainer(objective, start.weights, schedule, settings, folder, Pulse()).train()
         device = local_device()
         loss = corpus.loss(pfm_core.load(folder).to(device), architecture.context, device) if score else None

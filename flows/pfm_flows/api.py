@@ -96,6 +96,22 @@ def trace(recipe: Path, step: int, *, production: bool = False, overrides: Overr
     return lineage.trace(pipeline.workspace, folder, step)
 
 
+def preview(recipe: Path, *, step: int = 1, examples: int = 3, overrides: Overrides = ()) -> Answer:
+    """Some examples of a step of the pretraining, with their targets. It first makes the shards, if need be."""
+    from pfm_flows.examples import examples_of
+    from pfm_flows.pipeline import artifacts
+    from pfm_flows.stages.pretrain import Pretrain
+
+    pipeline = _pipeline(recipe, overrides)
+    if not isinstance(stage := pipeline.stages["pretrain"], Pretrain):
+        raise Mistake("The recipe has no `sources`, and so no pretraining to preview.")
+    stage.check_tokenizer(stage.course({}))
+    if "shard" not in (done := artifacts(pipeline.plan())):
+        run(recipe, until="shard", overrides=overrides)
+        done = artifacts(_pipeline(recipe, overrides).plan())
+    return examples_of(stage, done, step, examples)
+
+
 def promote(
     recipe: Path, *, rollback: bool = False, to: int | None = None, force: bool = False, overrides: Overrides = ()
 ) -> Answer:

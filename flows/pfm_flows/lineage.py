@@ -36,7 +36,7 @@ class Leg:
         from pfm_core.shards.mixture import Mixture
 
         store = workspace.store
-        return Mixture(store, store.url(self.listing), dict(self.phases), self.context, (0, 0), self.seed)
+        return Mixture(store, store.url(self.listing), dict(self.phases), self.context, self.seed)
 
     def took(self, step: int) -> bool:
         return not any(first <= step <= last for first, last in self.left_out)

@@ -8,7 +8,7 @@ from pfm_core.errors import Mistake
 from pfm_core.files import File, content_hashes, find_files
 from pfm_core.redaction import redacted
 from pfm_flows.recipe import Recipe
-from pfm_flows.workspace import Workspace
+from pfm_flows.workspace import Workspace, read_record, write_record
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Listing:
     def of(recipe: Recipe) -> "Listing":
         from pfm_core.corpus.readers import READERS
 
-        arrivals: dict[str, int] = storage.read_json(_state(recipe, "arrivals")) or {}
+        arrivals = _arrivals(recipe)
         now = max(arrivals.values(), default=-1) + 1
         entries, skipped = [], {}
         for name, source in recipe.sources.items():
@@ -49,15 +49,15 @@ class Listing:
         return Listing(sorted(entries, key=lambda entry: entry.arrival), skipped)
 
     def record_arrivals(self, recipe: Recipe) -> None:
-        known = storage.read_json(_state(recipe, "arrivals")) or {}
+        known = _arrivals(recipe)
         ours = {f"{entry.source}/{entry.file.name}": entry.arrival for entry in self.entries}
         if ours.keys() - known.keys():
-            storage.write_json(_state(recipe, "arrivals"), ours | known)
+            write_record(_state(recipe, "arrivals"), {"files": ours | known})
 
     def freeze(self, recipe: Recipe, key: str) -> None:
         """Keep this list for finishing the pretraining of that key, which will not have to read the files again."""
         entries = [replace(entry, file=replace(entry.file, url=redacted(entry.file.url))) for entry in self.entries]
-        storage.write_json(
+        write_record(
             _state(recipe, f"frozen/{key}"), {"paths": _paths(recipe), **asdict(replace(self, entries=entries))}
         )
 
@@ -69,9 +69,13 @@ class Listing:
     def frozen(recipe: Recipe) -> Iterator["Listing"]:
         folder = _state(recipe, "frozen").removesuffix(".json")
         for name in storage.names(folder):
-            if (saved := storage.read_json(f"{folder}/{name}")) and saved["paths"] == _paths(recipe):
+            if (saved := read_record(f"{folder}/{name}")) and saved["paths"] == _paths(recipe):
                 entries = [Entry(**entry | {"file": File(**entry["file"])}) for entry in saved["entries"]]
                 yield Listing(entries, saved["skipped"])
+
+
+def _arrivals(recipe: Recipe) -> dict[str, int]:
+    return dict((read_record(_state(recipe, "arrivals")) or {}).get("files", {}))
 
 
 def _paths(recipe: Recipe) -> dict[str, str]:

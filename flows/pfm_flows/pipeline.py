@@ -65,6 +65,7 @@ class Pipeline:
     def borrowed(self) -> dict[str, str]:
         """The folders of this workspace that the recipe takes a model or tokenizer `from`."""
         origins = {"tokenizer.from": self.recipe.tokenizer.origin, "pretrain.from": self.recipe.pretrain.origin}
+        origins |= {f"the filter of {name}": self.recipe.filter_of(name).perplexity for name in self.recipe.sources}
         inside = f"{self.workspace.root}/"
         return {key: url.removeprefix(inside) for key, url in origins.items() if url and url.startswith(inside)}
 

@@ -1,17 +1,19 @@
 """The recipe: the settings of every stage, and how they must fit together."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, SecretStr, ValidationError, model_validator
 
 from pfm_core.corpus.settings import Dedup, Exclude, Filter, Source
 from pfm_core.errors import suggest
+from pfm_core.models.families import FAMILIES
 from pfm_core.settings import Count, Location, ModelName, Settings
 from pfm_core.tasks import TASKS
 from pfm_core.tasks.settings import Evaluate
 from pfm_core.training.settings import Finetune, Pretrain
 from pfm_flows.conditions import Condition
+from pfm_tokenizers.specials import SPECIALS
 
 
 def _name(name: str) -> str:
@@ -35,23 +37,34 @@ _Conditions = Annotated[
 ]
 
 
+_TOKENIZER_OPTIONS: dict[str, dict[str, Any]] = {  # by kind, with their usual values
+    "wordpiece": {"lowercase": False},
+    "word": {"lowercase": False, "min_count": 2},
+}
+
+
 class Cluster(Settings):
     address: str = "local"
     """`local` starts Ray for the run, on this machine. Otherwise a Ray cluster's `host:port`, or `auto`."""
 
 
 class Tokenizer(Settings):
-    kind: Literal["bpe"] = "bpe"
-    """SentencePiece BPE with byte fallback."""
+    kind: Literal["bpe", "unigram", "byte-bpe", "wordpiece", "word"] | None = None
+    """One of the [kinds](data.md#the-tokenizer); by default the family's."""
     vocab_size: Annotated[Count, Field(ge=300, le=1 << 20)] | None = None
-    """By default from 1,024 to 32,768, growing with the corpus."""
+    """By default from 1,024 to 32,768, growing with the corpus. For `word` it is a limit: by default twice that, and
+    400,000 for `word2vec`, `glove` and `ngram`."""
+    lowercase: bool | None = None
+    """For `wordpiece` and `word`; by default only in `word2vec`, `glove`, `ngram` and `nnlm`."""
+    min_count: PositiveInt | None = None
+    """For `word`: a word that is seen less often is unknown. By default 2, and 5 for word vectors."""
     origin: ModelName | None = Field(None, alias="from")
     """A folder or hub name whose tokenizer to use instead of training one."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.origin and self.vocab_size:
-            raise ValueError("`from` fixes the vocabulary; leave out vocab_size")
+        if self.origin and (others := [key for key, value in self if value is not None and key != "origin"]):
+            raise ValueError(f"`from` fixes the vocabulary; leave out {others[0]}")
         return self
 
 
@@ -89,6 +102,16 @@ class Recipe(Settings):
             shared.pop("thresholds", None)  # they belong to the other preset's rules
         return Filter.model_validate(shared | own.model_dump(exclude_unset=True))
 
+    def tokenizer_in_force(self) -> dict[str, Any]:
+        """The arguments for training one: the recipe's, and the family's for the rest but the size."""
+        family, given = FAMILIES[self.pretrain.model.family], self.tokenizer.model_dump(exclude_none=True)
+        kind = given.get("kind") or family.tokenizer.get("kind", "bpe")
+        usual = _TOKENIZER_OPTIONS.get(kind, {})
+        for key in given.keys() & {"lowercase", "min_count"} - usual.keys():
+            raise ValueError(f"tokenizer.{key}: a tokenizer of the kind {kind} has no such setting")
+        own = {key: family.tokenizer.get(key, value) for key, value in usual.items()}
+        return {"kind": kind, "specials": family.specials, **own, **given}
+
     def subject_of(self, evaluation: str) -> str:
         """The model that an evaluation scores: `pretrain`, or a finetune's name."""
         settings, namesake = self.evaluate[evaluation], self.finetune.get(evaluation)
@@ -98,7 +121,7 @@ class Recipe(Settings):
     def _check_links(self) -> Self:
         if not self.sources and not self.pretrain.origin:
             raise ValueError("`sources` is missing. Name at least one, as in `sources: {docs: my-folder/}`")
-        if self.pretrain.origin and (self.tokenizer.origin or self.tokenizer.vocab_size):
+        if self.pretrain.origin and self.tokenizer != Tokenizer():
             raise ValueError("tokenizer: `pretrain.from` brings its own tokenizer; leave this section out")
         for name in self.sources:
             try:
@@ -128,8 +151,20 @@ class Recipe(Settings):
         return self
 
     @model_validator(mode="after")
+    def _check_family(self) -> Self:
+        own, settings = self.pretrain.model.sketch(), self.tokenizer_in_force()
+        if own.reads_words and settings["kind"] != "word":
+            raise ValueError(f"tokenizer.kind: {own.family} needs `word`. Leave it out")
+        if settings.get("vocab_size", 1024) < (least := 290 + len(SPECIALS[settings["specials"]].tokens)):
+            raise ValueError(f"tokenizer.vocab_size: with its special tokens, {own.family} needs at least {least}")
+        if self.on_new_data == "continue" and not own.is_neural:
+            raise ValueError(f"on_new_data: a {own.family} model cannot be trained on. Choose `retrain`")
+        return self
+
+    @model_validator(mode="after")
     def _check_conditions(self) -> Self:
-        metrics = {"pretrain": ("bits_per_byte",)} if self.sources else dict[str, tuple[str, ...]]()
+        is_causal = self.sources and self.pretrain.model.sketch().output == "next"
+        metrics = {"pretrain": ("bits_per_byte",)} if is_causal else dict[str, tuple[str, ...]]()
         metrics |= {name: TASKS[evaluation.task].metrics for name, evaluation in self.evaluate.items()}
         scores = [f"{name}.{metric}" for name in metrics for metric in metrics[name]]
         for condition in map(Condition.parse, self.promote or ()):

@@ -53,15 +53,21 @@ def headline(name: str, report: Report) -> str:
         )
     if "metrics" in stats:
         return scores(stats)
-    if "loss" in stats:
-        line = f"{amount(stats['parameters'])} parameters, {amount(stats['tokens'])} tokens, loss {stats['loss']:.3f}"
-        return line + (f", held out {bits:.3f} bits per byte" if (bits := stats.get("bits_per_byte")) else "")
+    if "parameters" in stats:
+        parts = [f"{amount(stats['parameters'])} {'parameters' if 'loss' in stats else 'n-grams'}"]
+        parts += [f"{amount(stats['tokens'])} tokens"] + [f"loss {stats.get('loss', 0):.3f}"] * ("loss" in stats)
+        held_out = [f"{term.replace('_', ' ')} {loss:.3f}" for term, loss in stats.get("held_out", {}).items()]
+        held_out += [f"{bits:.3f} bits per byte"] if (bits := stats.get("bits_per_byte")) else []
+        return ", ".join(parts) + (f", held out {' and '.join(held_out)}" if held_out else "")
     if name == "shard":
         return f"{amount(stats['tokens'])} tokens in {stats['documents_out']:,} documents"
     if "documents_out" in stats:
         line = f"{stats['documents_out']:,} of {stats['documents_in']:,} documents, {size(stats['bytes'])}"
         return line + "".join(f"; {hits:,} overlap {task}" for task, hits in stats.get("contaminated_by", {}).items())
-    return f"{stats['vocab_size']:,} tokens" if "vocab_size" in stats else f"taken from {stats['from']}"
+    if "vocab_size" in stats:
+        ratios = ", ".join(f"{ratio:.2f} in {source}" for source, ratio in stats.get("bytes_per_token", {}).items())
+        return f"{stats['vocab_size']:,} tokens" + f"; bytes per token: {ratios}" * bool(ratios)
+    return f"taken from {stats['from']}"
 
 
 def causes(stats: Mapping[str, Any]) -> str:

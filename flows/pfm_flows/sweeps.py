@@ -22,7 +22,7 @@ from pfm_flows.recipe_file import Overrides, assignments, load_recipe
 from pfm_flows.runner import Request, Run
 from pfm_flows.session import Session, session_for
 from pfm_flows.stages.job import Job
-from pfm_flows.stages.pretrain import Pretrain
+from pfm_flows.stages.pretrain import Adopt, Pretrain
 
 MAX_VARIANTS = 1000
 _FIXED = {"promote": None, "on_new_data": "retrain"}  # a variant is trained from the start, and never promoted
@@ -35,6 +35,14 @@ def sweep(recipe: str, axes: Axes, overrides: Overrides, predict: Overrides) -> 
     runs = [Run(Request(recipe, shared | variant)) for variant in variants]  # which finds the mistakes of all
     if not all(run.recipe.sources for run in runs):
         raise Mistake("A sweep compares pretrainings, so the recipe needs `sources`.")
+    models = [Adopt(run.pipeline.stages["pretrain"].occasion).outcome() for run in runs]
+    if len({own.output == "next" for own in models}) > 1:
+        raise Mistake("A sweep cannot compare causal models with others, which see the text on both sides of a token.")
+    for own in models:
+        if own.output not in ("next", "masked", "permuted") or not own.is_neural:
+            raise Mistake(
+                f"A sweep compares neural language models by their held-out text, which {own.family} cannot score."
+            )
 
     def flops_to_predict(variant: Variant) -> float:
         pipeline = open_pipeline(load_recipe(recipe, shared | variant | assignments(predict)))

@@ -66,6 +66,8 @@ class Filter(Settings):
     allow: list[str] | Location | None = None
     """The same, to drop all others."""
     quality: Quality | None = None
+    perplexity: Location | None = None
+    """The folder of an `ngram` model, to drop documents that [surprise](filters.md#perplexity) it too much."""
     function: Annotated[str, AfterValidator(_function)] | None = None
     """`file.py:name` of a function that takes a document as a dict, and returns True to keep it."""
 
@@ -98,6 +100,7 @@ class Filter(Settings):
             "junk": self.preset != "none",
             "language": self.wanted_languages,
             "quality": self.quality,
+            "perplexity": self.perplexity,
             "function": self.function,
         }
         return [name for name in RULE_SETS if on.get(name, name in self.rules or self.preset == "fineweb")]

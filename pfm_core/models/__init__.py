@@ -1,1 +1,1 @@
-"""One Transformer, and the families that configure it."""
+"""The networks, and the families that configure them."""

@@ -6,34 +6,42 @@ from dataclasses import dataclass
 
 import torch
 import xxhash
-from torch import Tensor
+from torch import Tensor, nn
 
 from pfm_core.models.architecture import Architecture
+from pfm_core.models.elmo import Elmo
+from pfm_core.models.encoder_decoder import EncoderDecoder
+from pfm_core.models.model import Model
+from pfm_core.models.relative import TransformerXL, XLNet
+from pfm_core.models.shallow import FeedForward, WordVectors
 from pfm_core.models.transformer import Transformer
 from pfm_tokenizers import Tokenizer
+
+NETWORKS: dict[str, type[Model]] = {
+    "transformer": Transformer,
+    "encoder-decoder": EncoderDecoder,
+    "two-stream": XLNet,
+    "segment-memory": TransformerXL,
+    "lstm": Elmo,
+    "feed-forward": FeedForward,
+    "vectors": WordVectors,
+}
 
 Weights = Callable[[str], Tensor]  # a parameter's fp32 values, by its name
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    model: Transformer  # on the meta device
+    model: Model  # on the meta device
     weights: Weights
 
     @staticmethod
     def new(architecture: Architecture, tokenizer: Tokenizer, seed: int) -> "Blueprint":
-        shapes = parameter_shapes(architecture)
-
-        def weights(name: str) -> Tensor:
-            if len(shapes[name]) == 1:
-                return torch.full(shapes[name], float(name.endswith(".weight")))
-            generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(f"{seed} {name}".encode()))
-            return torch.empty(shapes[name]).normal_(std=_initial_std(architecture, name), generator=generator)
-
         with torch.device("meta"):
-            return Blueprint(Transformer(architecture, tokenizer), weights)
+            model = NETWORKS[architecture.network](architecture, tokenizer)
+        return Blueprint(model, initial_weights(model, architecture, seed))
 
-    def build(self) -> Transformer:
+    def build(self) -> Model:
         """The whole model on the CPU."""
         weights = {name: self.weights(name) for name, _ in self.model.named_parameters()}
         self.model.load_state_dict(weights, strict=False, assign=True)
@@ -41,17 +49,26 @@ class Blueprint:
         return self.model.eval()
 
 
+def shapes_of(module: nn.Module) -> dict[str, torch.Size]:
+    """A weight that is tied is listed once, under its first name."""
+    return {name: parameter.shape for name, parameter in module.named_parameters()}
+
+
 def parameter_shapes(architecture: Architecture) -> dict[str, torch.Size]:
-    """A tied head is listed only as the embedding."""
-    with torch.device("meta"):
-        model = Transformer(architecture, None)  # type: ignore[arg-type]
-    return {name: parameter.shape for name, parameter in model.named_parameters()}
+    return shapes_of(Blueprint.new(architecture, None, 0).model)  # type: ignore[arg-type]
 
 
-def _initial_std(architecture: Architecture, name: str) -> float:
-    """Blocks start as the identity, since what writes to the residual stream is zero."""
-    if name.endswith("embedding.weight"):
-        return architecture.embedding_scale
-    if name.endswith(".out.weight"):
-        return 0
-    return 0.4 / math.sqrt(architecture.width)
+def initial_weights(module: nn.Module, architecture: Architecture, seed: int) -> Weights:
+    """Blocks start as the identity, since what writes to the residual stream is zero. So does a classifier's head."""
+    shapes = shapes_of(module)
+
+    def weights(name: str) -> Tensor:
+        if len(shape := shapes[name]) == 1:
+            return torch.full(shape, float(name.endswith(".weight")))
+        if name.endswith(".out.weight") or (name == "head.weight" and architecture.labels):
+            return torch.zeros(shape)
+        std = architecture.embedding_scale if name.endswith("embedding.weight") else 0.4 / math.sqrt(shape[1])
+        generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(f"{seed} {name}".encode()))
+        return torch.empty(shape).normal_(std=std, generator=generator)
+
+    return weights

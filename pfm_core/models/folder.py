@@ -1,111 +1,89 @@
 """Read and write a model as a Hugging Face folder."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import safetensors
-import torch
 from torch import Tensor
 
-from pfm_core import storage
+from pfm_core.counting.ngrams import NGrams
 from pfm_core.errors import Mistake
 from pfm_core.models import origin
 from pfm_core.models.architecture import Architecture
-from pfm_core.models.blueprint import Blueprint, Weights, parameter_shapes
+from pfm_core.models.blueprint import Blueprint, Weights
 from pfm_core.models.families import FAMILIES
-from pfm_core.models.transformer import Transformer
+from pfm_core.models.model import Model
+from pfm_core.models.naming import Stored, plain_name, stored_tensors
+from pfm_core.models.shallow import Counted
 from pfm_core.tensors import write_tensors
-from pfm_tokenizers import Tokenizer
+
+Adaptation = Callable[[Architecture], Architecture]
 
 
-@dataclass(frozen=True)
-class Stored:
-    """A tensor of the folder: one or more of our parameters, stacked."""
-
-    name: str
-    parts: list[str]
-    transposed: bool
-    shape: list[int]
-
-    def join(self, weights: Weights) -> Tensor:
-        stacked = torch.cat([weights(part) for part in self.parts])
-        return stacked.t() if self.transposed else stacked
-
-    def part(self, name: str, stored: Tensor) -> Tensor:
-        chunk = (stored.t() if self.transposed else stored).chunk(len(self.parts))[self.parts.index(name)]
-        return chunk.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-
-
-def stored_tensors(architecture: Architecture) -> Iterator[Stored]:
-    family, shapes = FAMILIES[architecture.family], parameter_shapes(architecture)
-    modules = {f"{family.trunk}.{theirs}": ours for theirs, ours in family.modules.items()}
-    for theirs, ours in {**modules, "score" if architecture.labels else "lm_head": "head"}.items():
-        for layer in map(str, range(architecture.layers if "#" in theirs else 1)):
-            for kind in ("weight", "bias"):
-                parts = [f"{part}.{kind}" for part in ours.replace("#", layer).split()]
-                if parts[0] in shapes:
-                    transposed = family.transposed and "#" in theirs and kind == "weight"
-                    shape = [len(parts) * shapes[parts[0]][0], *shapes[parts[0]][1:]]
-                    name = f"{theirs.replace('#', layer)}.{kind}"
-                    yield Stored(name, parts, transposed, shape[::-1] if transposed else shape)
-
-
-def save_model(model: Transformer, folder: str, weights: Weights | None = None) -> dict[str, str]:
+def save_model(model: Model, folder: str, weights: Weights | None = None) -> dict[str, str]:
     """Write `model`, asking `weights` for one after the other if they are kept apart. Returns each file's digest."""
-    architecture, tokenizer = model.architecture, model.tokenizer
-    stored = list(stored_tensors(architecture))
-    shapes = {each.name: each.shape for each in stored}
-    tensors = (each.join(weights or model.get_parameter) for each in stored)
-    digests = {"model.safetensors": write_tensors(f"{folder}/model.safetensors", shapes, tensors, {"format": "pt"})}
-
-    ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id, "pad_token_id": tokenizer.pad_id}
-    config = FAMILIES[architecture.family].write_config(architecture) | ids
-    config |= {"dtype": "float32", "pfm_format": origin.FORMAT}
-    files = {
-        **Tokenizer(tokenizer.definition, tokenizer.config | {"model_max_length": architecture.context}).files(),
-        "config.json": json.dumps(config, indent=2).encode(),  # last, as it makes the folder a model
-    }
-    return digests | storage.write_folder(folder, files)
+    if isinstance(model, Counted):
+        digests = model.grams.save(folder, model.tokenizer.tokens)
+    else:
+        stored = list(stored_tensors(model.architecture))
+        shapes, url = {each.name: each.shape for each in stored}, f"{folder}/model.safetensors"
+        tensors = (each.join(weights or model.get_parameter) for each in stored)
+        digests = {"model.safetensors": write_tensors(url, shapes, tensors, {"format": "pt"})}
+    return digests | origin.describe(folder, model.architecture, model.tokenizer)
 
 
 @contextmanager
-def open_model(name: str) -> Iterator[Blueprint]:
-    """The model, whose weights can be read until the block ends."""
-    architecture = origin.read_architecture(name)
-    with torch.device("meta"):
-        model = Transformer(architecture, origin.read_tokenizer(name))
+def open_model(name: str, adapt: Adaptation = lambda own: own, seed: int = 0) -> Iterator[Blueprint]:
+    """The model, whose weights can be read until the block ends. What it lacks once it is adapted starts anew."""
+    own = origin.read_architecture(name)
+    family = FAMILIES[own.family]
     with origin.folder_of(name, origin.MODEL) as folder:
-        files: dict[str, Any] = {}  # by the tensors in them
-        for path in sorted(folder.glob("model*.safetensors")):
-            try:
-                file = safetensors.safe_open(path, "pt")
-            except safetensors.SafetensorError as error:
-                raise Mistake(f"{name}: {path.name} is damaged ({error}).") from None
-            files |= dict.fromkeys(file.keys(), file)
-        if not files:
-            raise Mistake(f"{name} has no model.safetensors, and pfm opens no pickled weights.")
+        found = {plain_name(family, key): (file, key) for file in _files(name, folder) for key in file.keys()}  # noqa: SIM118
 
-        places: dict[str, tuple[Stored, str]] = {}
-        for stored in stored_tensors(architecture):
-            # Folders saved from the bare trunk, as GPT-2's was, leave out its prefix.
-            key = stored.name if stored.name in files else stored.name.partition(".")[2]
-            if key not in files:
+        def has(stored: Stored) -> bool:
+            return plain_name(family, stored.name) in found
+
+        for stored in stored_tensors(own):
+            if not has(stored) and stored.name not in family.optional:
                 raise Mistake(f"{name} lacks the weight {stored.name}.")
-            if (shape := files[key].get_slice(key).get_shape()) != stored.shape:
-                raise Mistake(f"{name}: {key} has the shape {shape}, but config.json asks for {stored.shape}.")
-            places |= dict.fromkeys(stored.parts, (stored, key))
+        if not own.labels and "nsp" in family.objectives:  # config.json need not say whether it has a pooler
+            paired = replace(own, sentence_head=True)
+            own = paired if any(has(each) for each in stored_tensors(paired) if "pooler" in each.parts[0]) else own
+
+        new = Blueprint.new(adapt(own), origin.read_tokenizer(name), seed)
+        relabelled, places = new.model.architecture.labels != own.labels, dict[str, tuple[Stored, Any, str]]()
+        for stored in filter(has, stored_tensors(new.model.architecture)):
+            file, key = found[plain_name(family, stored.name)]
+            if not (relabelled and stored.parts[0].startswith("head.")):
+                if (shape := file.get_slice(key).get_shape()) != stored.shape:
+                    raise Mistake(f"{name}: {key} has the shape {shape}, but config.json asks for {stored.shape}.")
+                places |= dict.fromkeys(stored.parts, (stored, file, key))
 
         def weights(part: str) -> Tensor:
-            stored, key = places[part]
-            return stored.part(part, files[key].get_tensor(key))
+            if part not in places:
+                return new.weights(part)
+            stored, file, key = places[part]
+            return stored.part(part, file.get_tensor(key))
 
-        yield Blueprint(model, weights)
+        yield Blueprint(new.model, weights)
 
 
-def load_model(name: str) -> Transformer:
+def _files(name: str, folder: Path) -> Iterator[Any]:
+    if not (paths := sorted(folder.glob("model*.safetensors"))):
+        raise Mistake(f"{name} has no model.safetensors, and pfm opens no pickled weights.")
+    for path in paths:
+        try:
+            yield safetensors.safe_open(path, "pt")
+        except safetensors.SafetensorError as error:
+            raise Mistake(f"{name}: {path.name} is damaged ({error}).") from None
+
+
+def load_model(name: str) -> Model:
     """The model on the CPU, in fp32."""
+    if (architecture := origin.read_architecture(name)).network == "ngram":
+        return Counted(architecture, origin.read_tokenizer(name), NGrams.load(name))
     with open_model(name) as blueprint:
         return blueprint.build()

@@ -3,44 +3,48 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pfm_core.models.architecture import rows_of_logits
 
 
-def loss_and_gradients(states: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The summed cross-entropy of some rows, and its gradients for `states` and `weight`."""
-    slopes = (states @ weight.T).softmax(-1)  # the gradient for the logits is the chances, less 1 at the target
+def loss_and_gradients(states: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> tuple[Tensor, ...]:
+    """The summed cross-entropy of some rows, and its gradients for `states`, `weight` and any `bias`."""
+    slopes = F.linear(states, weight, bias).softmax(-1)  # for the logits: the chances, less 1 at the target
     at_target = torch.arange(len(targets), device=targets.device), targets
     chances = slopes[at_target]
     slopes[at_target] = chances - 1
-    return -chances.float().clamp(min=torch.finfo().tiny).log().sum(), slopes @ weight, slopes.T @ states
+    loss = -chances.float().clamp(min=torch.finfo().tiny).log().sum()
+    return loss, slopes @ weight, slopes.T @ states, *([] if bias is None else [slopes.sum(0)])
 
 
 class _CrossEntropy(torch.autograd.Function):
     """Takes the gradients in the forward pass, some rows at a time, so no logit is kept or computed twice."""
 
     @staticmethod
-    def forward(context: Any, states: Tensor, weight: Tensor, targets: Tensor, kernel: Any) -> Tensor:
-        rows = rows_of_logits(len(weight), states.is_cuda)
-        losses, for_states, for_weight = [], [], torch.zeros_like(weight, dtype=torch.float32)
+    def forward(context: Any, kernel: Any, targets: Tensor, states: Tensor, *parameters: Tensor) -> Tensor:
+        weight, bias = [*(each.detach() for each in parameters), None][:2]
+        rows = rows_of_logits(len(parameters[0]), states.is_cuda)
+        losses, for_states, sums = [], [], [torch.zeros_like(each, dtype=torch.float32) for each in parameters]
         for some, theirs in zip(states.detach().split(rows), targets.split(rows), strict=True):
-            loss, for_some, part = kernel(some, weight.detach(), theirs)
+            loss, for_some, *parts = kernel(some, weight, bias, theirs)
             losses.append(loss)
             for_states.append(for_some)
-            for_weight += part
-        context.save_for_backward(torch.cat(for_states), for_weight)
+            for total, part in zip(sums, parts, strict=True):
+                total += part
+        context.save_for_backward(torch.cat(for_states), *sums)
         return torch.stack(losses).sum()
 
     @staticmethod
-    def backward(context: Any, scale: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        for_states, for_weight = context.saved_tensors
-        return (for_states.float() * scale).to(for_states.dtype), (for_weight * scale).to(for_states.dtype), None, None
+    def backward(context: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = context.saved_tensors
+        return None, None, *((each.float() * scale).to(gradients[0].dtype) for each in gradients)
 
 
 class Head(nn.Linear):
-    def __init__(self, width: int, outputs: int) -> None:
-        super().__init__(width, outputs, bias=False)
+    def __init__(self, width: int, outputs: int, bias: bool = False) -> None:
+        super().__init__(width, outputs, bias)
         self.kernel = loss_and_gradients  # which a trainer may compile
 
     def forward(self, states: Tensor, targets: Tensor | None = None) -> Tensor:
@@ -50,5 +54,5 @@ class Head(nn.Linear):
         """
         if targets is None:
             return super().forward(states)
-        loss: Tensor = _CrossEntropy.apply(states, self.weight, targets, self.kernel)  # type: ignore[no-untyped-call]
+        loss: Tensor = _CrossEntropy.apply(self.kernel, targets, states, *self.parameters())  # type: ignore[no-untyped-call]
         return loss

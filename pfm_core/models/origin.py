@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pfm_tokenizers import Tokenizer
 
 FORMAT = 1  # of the folders that we write, under `pfm_format` in config.json
-TOKENIZER = ["config.json", "tokenizer*.json", "special_tokens_map.json", "chat_template.jinja"]
+TOKENIZER = ["config.json", "tokenizer*.json", "special_tokens_map.json", "chat_template.jinja", "vocab.txt"]
 MODEL = [*TOKENIZER, "generation_config.json", "model*.safetensors"]
 
 
@@ -74,18 +74,31 @@ def read_architecture(model: str) -> Architecture:
         config = json.loads((folder / "config.json").read_bytes())
     if config.get("pfm_format", FORMAT) > FORMAT:
         raise Mistake(f"{model} was written by a newer pfm. Upgrade pfm to open it.")
-    if (kind := config.get("model_type")) not in FAMILIES:
+    kind = config.get("model_type")
+    if not (names := [name for name, family in FAMILIES.items() if kind == (family.model_type or name)]):
         raise Mistake(f"{model} is a '{kind}' model. pfm loads these families: {', '.join(FAMILIES)}.")
-    return FAMILIES[kind].read_config(config, model)
+    return FAMILIES[config["pfm_family"] if config.get("pfm_family") in names else names[0]].read_config(config, model)
 
 
 def read_tokenizer(model: str) -> "Tokenizer":
     from pfm_tokenizers import Tokenizer
 
     with folder_of(model, TOKENIZER) as folder:
-        if not (folder / "tokenizer.json").exists():
-            raise Mistake(f"{model} has no tokenizer.json.")
         try:
             return Tokenizer.load(folder)
         except ValueError as error:
             raise Mistake(f"{model}: {error}.") from None
+
+
+def describe(folder: str, architecture: Architecture, tokenizer: "Tokenizer") -> dict[str, str]:
+    """Write all of a model's files but its weights, and return their digests."""
+    family = FAMILIES[architecture.family]
+    config = {f"{role}_token_id": getattr(tokenizer, f"{role}_id") for role in ("bos", "eos", "pad")}
+    if architecture.encoder_layers:
+        config["decoder_start_token_id"] = family.decoder_start(tokenizer)
+    config = family.write_config(architecture) | config | {"dtype": "float32", "pfm_format": FORMAT}
+    inputs = ["input_ids", *["token_type_ids"] * (architecture.segments > 1), "attention_mask"]
+    usage = {"model_max_length": architecture.context, "model_input_names": inputs}
+    usage |= {"padding_side": "left"} if architecture.network == "two-stream" else {}  # it classifies the last token
+    # config.json comes last, as it makes the folder a model.
+    return storage.write_folder(folder, tokenizer.files(usage) | {"config.json": json.dumps(config, indent=2).encode()})

@@ -1,98 +1,91 @@
-"""The block and the stack that every family shares."""
+"""The stack that decoders and encoders share."""
 
-from dataclasses import replace
+import math
 
 import torch
 from torch import Tensor, nn
 
 from pfm_core.devices import send
 from pfm_core.models.architecture import Architecture
-from pfm_core.models.attention import Attention, KVCache, Layout
-from pfm_core.models.head import Head
-from pfm_core.models.norm import RMSNorm
+from pfm_core.models.attention import KVCache, Layout, distances
+from pfm_core.models.layers import Block, norm
+from pfm_core.models.model import Model, Reader
+from pfm_core.shards.packing import Rows
 from pfm_tokenizers import Tokenizer
 
-
-def _norm(architecture: Architecture) -> nn.Module:
-    norm = RMSNorm if architecture.norm == "rms" else nn.LayerNorm
-    return norm(architecture.width, architecture.norm_eps)
+BUCKETS, FARTHEST = 32, 128  # of T5's relative positions
 
 
-class MLP(nn.Module):
-    def __init__(self, architecture: Architecture) -> None:
-        super().__init__()
-        width, inner, bias = architecture.width, architecture.mlp_width, architecture.bias
-        self.gate = nn.Linear(width, inner, bias) if architecture.gated else None
-        self.up = nn.Linear(width, inner, bias)
-        self.out = nn.Linear(inner, width, bias)
-        self.activation = nn.SiLU() if architecture.activation == "silu" else nn.GELU("tanh")
-
-    def forward(self, x: Tensor) -> Tensor:
-        inner = self.activation(self.gate(x)) * self.up(x) if self.gate else self.activation(self.up(x))
-        output: Tensor = self.out(inner)
-        return output
-
-
-class Block(nn.Module):
-    def __init__(self, architecture: Architecture) -> None:
-        super().__init__()
-        self.attention_norm, self.attention = _norm(architecture), Attention(architecture)
-        self.mlp_norm, self.mlp = _norm(architecture), MLP(architecture)
-
-    def forward(self, x: Tensor, layout: Layout) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), layout)
-        output: Tensor = x + self.mlp(self.mlp_norm(x))
-        return output
-
-
-class Transformer(nn.Module):
-    """A language model, or a classifier if the architecture has labels."""
-
+class Transformer(Model):
     def __init__(self, architecture: Architecture, tokenizer: Tokenizer) -> None:
-        super().__init__()
-        self.architecture, self.tokenizer = architecture, tokenizer
-        width = architecture.width
-        self.embedding = nn.Embedding(architecture.vocab_size, width)
-        learned = architecture.positions == "learned"
-        self.position_embedding = nn.Embedding(architecture.context, width) if learned else None
-        self.blocks = nn.ModuleList(Block(architecture) for _ in range(architecture.layers))
-        self.norm = _norm(architecture)
-        self.head = Head(width, len(architecture.labels) or architecture.vocab_size)
-        self.tie()
+        super().__init__(architecture, tokenizer)
+        own, width = architecture, architecture.token_width
+        self.embedding = nn.Embedding(own.vocab_size, width)
+        learned = own.positions == "learned"
+        self.position_embedding = nn.Embedding(own.context + own.position_offset, width) if learned else None
+        self.position_bias = nn.Embedding(BUCKETS, own.heads) if own.positions == "buckets" else None
+        self.segment_embedding = nn.Embedding(own.segments, width) if own.segments else None
+        self.embedding_norm = norm(own, width) if own.embedding_norm else nn.Identity()
+        self.projection = nn.Linear(width, own.width) if own.embedding_width else nn.Identity()
+        blocks = [Block(own) for _ in range(1 if own.shared else own.layers)]
+        if own.embedding_norm and not own.post_norm:
+            blocks[0].attention_norm = nn.Identity()  # its input has just been normalised
+        self.blocks = nn.ModuleList(blocks)
+        self.norm = nn.Identity() if own.post_norm else norm(own)
+        self.add_head(own.width)
 
-    def tie(self) -> None:
-        if self.architecture.tied and not self.architecture.labels:
-            self.head.weight = self.embedding.weight
-
-    def as_classifier(self, labels: tuple[str, ...]) -> "Transformer":
-        """Give the model a head for `labels`, unless it has that head already."""
-        if labels != self.architecture.labels:
-            self.architecture = replace(self.architecture, labels=labels)
-            self.head = Head(self.architecture.width, len(labels))
-            nn.init.zeros_(self.head.weight)
-        return self
-
-    @property
-    def device(self) -> torch.device:
-        return self.embedding.weight.device
-
-    def states(self, ids: Tensor, positions: Tensor | None = None, cache: KVCache | None = None) -> Tensor:
-        """[batch, length, width] for the head. `positions`, on the host, restart where a document begins."""
-        if positions is None:
-            past = cache.length if cache else 0
-            positions = torch.arange(past, past + ids.shape[1])[None]
-        x = self.embedding(ids)
+    def states(
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        cache: KVCache | None = None,
+        segments: Tensor | None = None,
+        across: Layout | None = None,
+    ) -> Tensor:
+        own, x = self.architecture, self.embedding(ids)
         if self.position_embedding:
-            x = x + self.position_embedding(send(positions, x.device))
-        layout = Layout.of(x, positions, self.architecture, cache)
-        for block in self.blocks:
-            x = block(x, layout)
+            x = x + self.position_embedding(send(positions + own.position_offset, x.device))
+        if self.segment_embedding:
+            x = x + self.segment_embedding(ids.new_zeros(1) if segments is None else segments % own.segments)
+        x = self.projection(self.embedding_norm(x))
+
+        kinds = list(map(own.is_local, range(own.layers)))
+        layouts = {local: Layout.of(x, positions, own, cache, local) for local in set(kinds)}
+        if self.position_bias:
+            buckets = _buckets(distances(ids.shape[1], cache.length if cache else 0, x.device), own.causal)
+            layouts[False] = layouts[False].biased(self.position_bias(buckets).permute(2, 0, 1).contiguous())
+        for layer, local in enumerate(kinds):
+            x = self.blocks[layer % len(self.blocks)](x, layouts[local], across)
         if cache:
             cache.length += ids.shape[1]
         states: Tensor = self.norm(x)
         return states
 
-    def forward(self, ids: Tensor, positions: Tensor | None = None, cache: KVCache | None = None) -> Tensor:
-        """Logits, [batch, length, vocabulary or labels]."""
-        logits: Tensor = self.head(self.states(ids, positions, cache))
+    def read(self, rows: Rows) -> Tensor:
+        segments = self.tensor(rows.extras["segments"]) if "segments" in rows.extras else None
+        return self.states(self.tensor(rows.ids), torch.from_numpy(rows.positions()), segments=segments).flatten(0, 1)
+
+    def reader(self, prompt: list[int], budget: int) -> Reader:
+        return self.cached_reader(prompt, KVCache(min(self.architecture.context, len(prompt) + budget)), None)
+
+    def cached_reader(self, prompt: list[int], cache: KVCache, across: Layout | None) -> Reader:
+        """When the cache is full, it reads on from the latter half of the text."""
+
+        def logits(written: list[int]) -> Tensor:
+            unread = written[-1:] or prompt
+            if cache.length + len(unread) > cache.capacity:
+                cache.length, unread = 0, (prompt + written)[-cache.capacity // 2 :]
+            positions = torch.arange(cache.length, cache.length + len(unread))[None]
+            states = self.states(torch.tensor([unread], device=self.device), positions, cache, across=across)
+            following: Tensor = self.head(states[0, -1])
+            return following
+
         return logits
+
+
+def _buckets(distance: Tensor, causal: bool) -> Tensor:
+    """Half of a direction's buckets hold one distance each, and the others ever more (Raffel et al., 2020)."""
+    count = BUCKETS if causal else BUCKETS // 2
+    exact, size = count // 2, distance.abs()
+    far = exact + (torch.log(size.clamp(min=1) / exact) / math.log(FARTHEST / exact) * (count - exact)).long()
+    return torch.where(size < exact, size, far.clamp(max=count - 1)) + (BUCKETS - count) * (distance < 0)

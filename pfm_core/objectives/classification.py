@@ -1,11 +1,11 @@
-"""Predict a text's label from the state of its last token."""
+"""Predict a text's label from its pooled states."""
 
 import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pfm_core.models.transformer import Transformer
+from pfm_core.models.model import Model
 from pfm_core.objectives.prediction import Prediction
 from pfm_core.shards.packing import Array, Rows, pack
 
@@ -13,9 +13,9 @@ from pfm_core.shards.packing import Array, Rows, pack
 class Classification(Prediction):
     """The series is epoch after epoch of the examples, each in its own order."""
 
-    def __init__(self, model: Transformer, texts: Sequence[str], labels: Sequence[str], seed: int) -> None:
-        inputs = model.tokenizer.encode_inputs(texts, model.architecture.context)
-        super().__init__(model.as_classifier(tuple(sorted(set(labels)))), max(map(len, inputs)))
+    def __init__(self, model: Model, texts: Sequence[str], labels: Sequence[str], seed: int) -> None:
+        inputs = model.inputs(texts)
+        super().__init__(model, max(map(len, inputs)))
         self.inputs, self.lengths = inputs, np.array([len(ids) for ids in inputs])
         numbers = {label: number for number, label in enumerate(model.architecture.labels)}
         self.targets = [[numbers[label]] for label in labels]

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from torch import Tensor, nn
 
-from pfm_core.models.transformer import Transformer
+from pfm_core.models.model import Model
 
 Batch = TypeVar("Batch")
 
@@ -14,7 +14,7 @@ Batch = TypeVar("Batch")
 class Objective(nn.Module, ABC, Generic[Batch]):
     """An endless series of examples, and the loss on any few of them."""
 
-    def __init__(self, model: Transformer, longest: int) -> None:
+    def __init__(self, model: Model, longest: int) -> None:
         """`longest` is the most tokens that an example has."""
         super().__init__()
         self.model, self.longest = model, longest

@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 
 from pfm_core import storage
 from pfm_core.pieces import Store
-from pfm_core.shards.packing import IGNORE, Array, Rows, pack
-from pfm_core.shards.stream import BOUNDARY, PADDING, Stream
+from pfm_core.shards.packing import Array
+from pfm_core.shards.stream import Stream
 
 Phases = Mapping[int, Mapping[str, float]]  # the sources' weights, by the place from which they hold
 
@@ -29,10 +29,8 @@ def _taken(places: Array, rates: Array) -> Array:
 class Mixture:
     """`row_groups` is a Parquet file that lists all of them: source, shard, row_group, documents, tokens."""
 
-    def __init__(
-        self, store: Store, row_groups: str, phases: Phases, context: int, ends: tuple[int, int], seed: int
-    ) -> None:
-        self.context, (self.bos_id, self.eos_id) = context, ends
+    def __init__(self, store: Store, row_groups: str, phases: Phases, context: int, seed: int) -> None:
+        self.context = context
         with storage.open_file(row_groups) as file:
             table = pq.ParquetFile(file, read_dictionary=["source", "shard"]).read(use_threads=False)
         column = table["source"].combine_chunks()
@@ -78,15 +76,9 @@ class Mixture:
             lanes[chosen] = stream.lanes(indices)
         return list(np.take(places, lanes.argsort(kind="stable")).tolist())
 
-    def rows(self, places: Sequence[int]) -> Rows:
-        """A document is read from its start token on, and predicted up to its end token."""
-        if not places:
-            return pack([], [])
+    def tokens(self, places: Sequence[int]) -> Array:
+        """[places, context + 1]: each sequence and the token that follows it, with `BOUNDARY` and `PADDING`."""
         tokens = np.empty((len(places), self.context + 1), np.int32)
-        for stream, chosen, indices in self.locate(places):
+        for stream, chosen, indices in self.locate(places) if places else ():
             tokens[chosen] = stream.sequences(indices)
-        read, following = tokens[:, :-1], tokens[:, 1:]
-        starts = read <= BOUNDARY
-        targets = np.where(following <= BOUNDARY, self.eos_id, following)
-        targets[read == PADDING] = IGNORE
-        return Rows(np.where(starts, self.bos_id, read), starts, targets)
+        return tokens

@@ -1,7 +1,8 @@
 """Rows of packed documents: what a model reads, in training and in evaluation."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,12 +12,20 @@ Array = NDArray[Any]
 IGNORE = -100  # the target of a position that isn't scored
 
 
-class Rows(NamedTuple):
+@dataclass(frozen=True)
+class Rows:
     """Each array is [rows, length]. A padding position is a document of its own, without a target."""
 
     ids: Array
     starts: Array  # true where a document begins
     targets: Array
+    extras: Mapping[str, Array] = field(default_factory=dict)  # what else an objective knows of each position
+    source: "Rows | None" = None  # for an encoder: the same number of documents in each row
+
+    @staticmethod
+    def of(ids: Array) -> "Rows":
+        """A document in each row, and no targets."""
+        return Rows(ids, np.broadcast_to(np.arange(ids.shape[1]) == 0, ids.shape), np.full(ids.shape, IGNORE))
 
     def positions(self) -> Array:
         """Each token's place in its document. A document that runs over from another row begins anew."""

@@ -9,11 +9,11 @@ from pfm_core.tasks.task import Examples, Task
 
 if TYPE_CHECKING:
     from pfm_core.inference.scoring import Progress
-    from pfm_core.models.transformer import Transformer
+    from pfm_core.models.model import Model
     from pfm_core.objectives.objective import Objective
 
 
-def _objective(model: "Transformer", examples: Examples, seed: int) -> "Objective[Any]":
+def _objective(model: "Model", examples: Examples, seed: int) -> "Objective[Any]":
     from pfm_core.objectives.classification import Classification
 
     return Classification(model, examples.columns["text"], examples.columns["label"], seed)
@@ -34,13 +34,12 @@ def _refuse_unknown_labels(examples: Examples, known: Collection[str]) -> None:
             )
 
 
-def _score(model: "Transformer", examples: Examples, progress: "Progress") -> dict[str, Any]:
+def _score(model: "Model", examples: Examples, progress: "Progress") -> dict[str, Any]:
     from sklearn.metrics import accuracy_score, f1_score
 
     from pfm_core.inference.scoring import classify
 
-    if not (labels := model.architecture.labels):
-        raise Mistake("This is a language model, not a classifier. Finetune it with `task: classify` first.")
+    labels = model.architecture.labels
     _refuse_unknown_labels(examples, labels)
     truth, predicted = examples.columns["label"], classify(model, examples.columns["text"], progress)
     scored = labels[1:] if len(labels) == 2 else None  # of two labels, the latter is the positive one
@@ -51,4 +50,14 @@ def _score(model: "Transformer", examples: Examples, progress: "Progress") -> di
     return {"metrics": metrics, "majority_accuracy": max(Counter(truth).values()) / len(truth)}
 
 
-CLASSIFY = Task("classify", ("text", "label"), ("accuracy", "f1"), _score, _objective, _check)
+CLASSIFY = Task(
+    name="classify",
+    roles=("text", "label"),
+    metrics=("accuracy", "f1"),
+    outputs=["labels"],
+    advice="It is not a classifier: finetune it with `task: classify` first.",
+    score=_score,
+    objective=_objective,
+    adapt=lambda own, train: own.for_labels(tuple(sorted(set(train.columns["label"])))),
+    check=_check,
+)

@@ -13,9 +13,9 @@ Column = NonNegativeInt | str | list[NonNegativeInt | str]
 
 class TaskFile(Settings):
     task: str
-    """`classify`, or for an evaluation also `perplexity`."""
+    """`classify`, or for an evaluation any of the [tasks](training.md#task-files)."""
     columns: dict[str, Column] = {}
-    """Where the file has each of the task's columns: `text`, and for `classify` also `label`. A name, a
+    """Where the file has each of the task's columns, such as `text` and `label`. A name, a
     position from 0, a dotted path, a template such as `"{title}: {body}"`, or a list to join by lines."""
     header: bool | None = None
     """Whether a CSV or TSV file has a header; by default, if a column is given by name."""

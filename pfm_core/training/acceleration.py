@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from pfm_core.errors import Mistake
-from pfm_core.models.transformer import Transformer
+from pfm_core.models.head import Head
+from pfm_core.models.layers import Block
 from pfm_core.objectives.objective import Objective
 from pfm_core.training import ranks
 from pfm_core.training.arrangement import Arrangement, Workload
@@ -36,22 +38,26 @@ def arrange_here(objective: Objective[Any], schedule: Schedule, placement: Place
     return Workload(model, schedule, mean, objective.longest, hardware, dist.get_world_size(), local).arrange(placement)
 
 
-def accelerate(model: Transformer, arrangement: Arrangement) -> Arrangement:
+def accelerate(model: nn.Module, arrangement: Arrangement) -> Arrangement:
     """Returns the arrangement as it turned out: without a compiler, nothing is compiled."""
     if ranks.local_device().type == "cpu":
         keep_freed_memory()
     if arrangement.precision == "fp8":
         use_fp8(model)
     compiled = arrangement.compile and all(ranks.from_each(_can_compile()))
-    if compiled:
-        model.head.kernel = torch.compile(model.head.kernel)
-    for block in model.blocks:
+    for head in _all(model, Head) if compiled else ():
+        head.kernel = torch.compile(head.kernel)
+    for block in _all(model, Block):
         if compiled and arrangement.zero < 3:  # stage 3's hooks would break the graph into dozens
             block.forward = torch.compile(block.forward)  # the blocks share their code, so it is compiled once
         if arrangement.activation_checkpointing:
             # The check compares shapes, and ZeRO 3 empties a weight between its uses.
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False, determinism_check="none")
     return replace(arrangement, compile=compiled)
+
+
+def _all(model: nn.Module, kind: type[nn.Module]) -> list[Any]:
+    return [each for each in model.modules() if isinstance(each, kind)]
 
 
 def keep_freed_memory() -> None:
@@ -61,13 +67,13 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
-def use_fp8(model: Transformer, emulate: bool = False) -> None:
+def use_fp8(model: nn.Module, emulate: bool = False) -> None:
     """The blocks' matrix products in 8 bits, scaled per tensor. The head stays in bf16."""
     try:
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
     except ImportError:
         raise Mistake("precision: fp8 needs torchao. Install it with `pip install 'pfm[fp8]'`.") from None
-    convert_to_float8_training(model.blocks, config=Float8LinearConfig(emulate=emulate))
+    convert_to_float8_training(nn.ModuleList(_all(model, Block)), config=Float8LinearConfig(emulate=emulate))
 
 
 def _can_compile() -> bool:

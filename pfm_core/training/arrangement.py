@@ -56,10 +56,10 @@ class Workload:
     def memory(self, arrangement: Arrangement) -> tuple[float, float]:
         """The bytes that a worker needs on its GPU, and on the host."""
         model, zero, on_gpu = self.architecture, arrangement.zero, bool(self.hardware.gpus)
-        parameters, size = model.matrix_parameters + model.input_parameters, 4 if arrangement.precision == "fp32" else 2
+        parameters, size = model.parameters, 4 if arrangement.precision == "fp32" else 2
         share = parameters / self.workers if zero else parameters
         with_muon = self.schedule.optimizer == "muon"
-        moments = 8 - 4 * with_muon * (model.matrix_parameters - model.width * model.vocab_size) / parameters
+        moments = 8 - 4 * with_muon * min(1, (model.matrix_parameters - model.token_width * model.outputs) / parameters)
         optimiser = share * (moments + (8 if zero else 0))  # under ZeRO, with fp32 weights and gradients of its own
         checkpoint = parameters / self.workers * (4 + moments)
 
@@ -68,9 +68,10 @@ class Workload:
         buffers = (4 + 2 * size) * (min(parameters, BUCKET) + model.width * model.vocab_size)
         # What a block keeps of a token for the backward pass. A CPU also keeps its attention scores.
         block = size * (16 * model.width + 4 * model.mlp_width + (not on_gpu) * model.heads * self.longest)
-        token = block * model.layers
+        layers = model.layers + 2 * model.encoder_layers  # a decoder's block has a second attention
+        token = block * layers
         if arrangement.activation_checkpointing:
-            token = 2 * block + size * model.width * model.layers
+            token = 2 * block + size * model.width * layers
         tokens = arrangement.micro_batch * self.longest
         logits = 8 * model.vocab_size * min(tokens, rows_of_logits(model.vocab_size, on_gpu))
 
@@ -125,6 +126,8 @@ class Workload:
         if placement.precision == "fp8":
             if not hardware.fp8:
                 raise Mistake("precision: fp8 needs a GPU of compute capability 8.9 or more, such as an H100.")
+            if model.output != "next" or not model.attends:
+                raise Mistake("precision: fp8 needs rows of one length, which only causal Transformers have.")
             if any(size % 16 for size in (model.width, model.head_width, model.mlp_width, self.example_tokens)):
                 raise Mistake("precision: fp8 needs a width, head width and context that are multiples of 16.")
         pays = hardware.bf16 and (hardware.gpus or model.width >= _BF16_CPU_WIDTH)

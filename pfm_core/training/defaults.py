@@ -8,15 +8,18 @@ from typing import TYPE_CHECKING
 
 from pfm_core.errors import Mistake
 from pfm_core.models.architecture import Architecture
+from pfm_core.models.families import FAMILIES
 from pfm_core.models.settings import SIZES, nominal_parameters
+from pfm_core.objectives.settings import Objective
 from pfm_core.training.schedule import Schedule
 from pfm_core.training.settings import Finetune, Pretrain, Training
 
 if TYPE_CHECKING:
-    from pfm_core.models.blueprint import Weights
+    from pfm_core.models.blueprint import Blueprint
 
 TOKENS_PER_PARAMETER = 20  # Hoffmann et al., 2022
 MAX_EPOCHS = 4  # repeated data is nearly as good as new up to here (Muennighoff et al., 2023)
+COUNTING_CONTEXT = 1024
 _CONTINUED_RATE = 0.25  # of the rate that the model was made with
 _TUNED_WIDTH = 128  # at which the rates below are given
 
@@ -52,12 +55,24 @@ def new_architecture(settings: Pretrain, corpus_tokens: int, vocab_size: int) ->
         raise Mistake(f"pretrain.model: {error}.") from None
 
 
+def objective_of(settings: Pretrain, architecture: Architecture) -> Objective:
+    try:
+        return settings.objective.settled(architecture)
+    except ValueError as error:
+        raise Mistake(f"pretrain.objective: {error}.") from None
+
+
 def training_context(settings: Pretrain, architecture: Architecture) -> int:
-    """A model that we start from may be trained on shorter sequences than it can read."""
+    """The tokens of text in a sequence, which leave room for the objective's special tokens.
+
+    A model that we start from may be trained on shorter sequences than it can read.
+    """
     context = settings.model.context or min(architecture.context, 2048 if settings.origin else math.inf)
     if context > architecture.context:
         raise Mistake(f"pretrain.model.context: {settings.origin} reads at most {architecture.context} tokens.")
-    return int(context)
+    if (added := objective_of(settings, architecture).method.added) and context < added + 2:
+        raise Mistake(f"pretrain.model.context: {architecture.family} needs at least {added + 2} tokens.")
+    return int(context) - added
 
 
 def phases_by_token(settings: Pretrain, weights: BySource, tokens: int) -> dict[int, BySource]:
@@ -101,22 +116,24 @@ def pretraining_schedule(
     # The best batch grows with the root of the budget. Past the usual budget it stays, so that a run can be extended.
     batch_tokens = settings.batch_tokens or 2 ** round(math.log2(3 * math.sqrt(min(tokens, optimal))))
     context = training_context(settings, architecture)
-    batch_size = max(1, batch_tokens // context)
+    added = objective_of(settings, architecture).method.added
+    batch_size = max(1, batch_tokens // (context + added))
+    batch_size += batch_size % 2 * (added == 3)  # two sequences exchange the second texts of their pairs
     step_tokens = batch_size * context
     steps = math.ceil(tokens / step_tokens) if settings.tokens else max(1, tokens // step_tokens)
     phases = {start // step_tokens: each for start, each in phases_by_token(settings, weights, tokens).items()}
 
     optimizer = settings.optimizer or ("adamw" if settings.origin else "muon")
     rates = _rates(optimizer, architecture)
-    fresh = not settings.origin
+    fresh, pace = not settings.origin, FAMILIES[architecture.family].pace
     schedule = Schedule(
         steps=steps,
         batch_size=batch_size,
         optimizer=optimizer,
-        learning_rate=settings.learning_rate or _rounded(rates["matrix"] / (1 if fresh else 10)),
+        learning_rate=settings.learning_rate or _rounded(rates["matrix"] * (pace if fresh else 0.1)),
         relative_rates=_relative(rates) if fresh else _relative_when_trained(optimizer, architecture),
         weight_decay=_weight_decay(settings, optimizer, architecture),
-        warmup_steps=0 if fresh and optimizer == "muon" else min(steps // 20, 200),
+        warmup_steps=0 if fresh and optimizer == "muon" and not architecture.post_norm else min(steps // 20, 200),
         decay=None if settings.schedule == "cosine" else 0.5,
         pretraining=True,
         changes=tuple(done + 1 for done in phases if done),
@@ -142,6 +159,23 @@ def continuation_schedule(
     return schedule, {source: (weight, float(f"{weight * replayed:.4g}")) for source, weight in weights.items()}
 
 
+def counting_schedule(
+    settings: Pretrain, architecture: Architecture, sizes: Mapping[str, int], weights: BySource
+) -> tuple[Schedule, dict[int, BySource]]:
+    """In sequences of `COUNTING_CONTEXT` tokens. A model that reads each document once has them all in one step."""
+    kind = objective_of(settings, architecture).kind
+    rate = settings.learning_rate or (0.025 if kind == "skip-gram" else 0.05)  # those of the papers' programs
+    if architecture.family != "word2vec":
+        everything = sum(size // COUNTING_CONTEXT + 2 for size in sizes.values() if size)
+        return Schedule(1, everything, "adagrad", rate, 0, 0, None), {0: dict.fromkeys(weights, 1)}
+    tokens = settings.tokens or _budget(settings, 1 << 62, sizes, weights)
+    batch_size = min(max(1, tokens // (200 * COUNTING_CONTEXT)), 1024)
+    step_tokens = batch_size * COUNTING_CONTEXT
+    steps = math.ceil(tokens / step_tokens) if settings.tokens else max(1, tokens // step_tokens)
+    phases = {at // step_tokens * batch_size: each for at, each in phases_by_token(settings, weights, tokens).items()}
+    return Schedule(steps, batch_size, "sgd", rate, 0, 0, decay=1), phases
+
+
 def _relative(rates: Mapping[str, float]) -> dict[str, float]:
     return {role: _rounded(rate / rates["matrix"]) for role, rate in rates.items() if role != "matrix"}
 
@@ -152,9 +186,11 @@ def _relative_when_trained(optimizer: str, architecture: Architecture) -> dict[s
     return dict.fromkeys(("embedding", "head", "vector"), _rounded(ratio))
 
 
-def scaled_to(schedule: Schedule, weights: "Weights") -> Schedule:
+def scaled_to(schedule: Schedule, blueprint: "Blueprint") -> Schedule:
     """Raise the rate of a trained embedding that is larger than the blocks' matrices, or it would hardly move."""
-    ratio = float(weights("embedding.weight").std() / weights("blocks.0.mlp.up.weight").std())
+    if not blueprint.model.architecture.attends:
+        return schedule
+    ratio = float(blueprint.weights("embedding.weight").std() / blueprint.weights("blocks.0.mlp.up.weight").std())
     rate = schedule.relative_rates["embedding"] * max(1, round(ratio))
     return replace(schedule, relative_rates={**schedule.relative_rates, "embedding": rate})
 

@@ -16,10 +16,10 @@ def finetune(
     *, start: str, placement: Finetune, seed: int, schedule: Schedule, folder: str, pulse: Pulse
 ) -> tuple[dict[str, str], dict[str, Any]]:
     examples = read_examples(placement.train, placement)
-    make_objective = TASKS[placement.task].objective
-    assert make_objective, "the settings admit only tasks that have one"
-    with open_model(start) as blueprint:
-        objective = make_objective(blueprint.model, examples, seed)
-        schedule = scaled_to(schedule, blueprint.weights)
+    task = TASKS[placement.task]
+    assert task.objective, "the settings admit only tasks that have one"
+    with open_model(start, lambda own: task.adapt(own, examples), seed) as blueprint:
+        objective = task.objective(blueprint.model, examples, seed)
+        schedule = scaled_to(schedule, blueprint)
         files, stats = Trainer(objective, blueprint.weights, schedule, placement, folder, pulse).train()
     return files, {"examples": len(examples), **stats}

@@ -14,7 +14,8 @@ from torch import Tensor
 from pfm_core.devices import Fetch
 from pfm_core.errors import Failure
 from pfm_core.models.blueprint import Weights
-from pfm_core.models.folder import save_model, stored_tensors
+from pfm_core.models.folder import save_model
+from pfm_core.models.naming import stored_tensors
 from pfm_core.objectives.objective import Objective
 from pfm_core.training.acceleration import accelerate, arrange_here
 from pfm_core.training.checkpoints import Checkpoints
@@ -45,8 +46,8 @@ class Trainer:
     ) -> None:
         """`weights` are the model's initial ones. `parent` is a checkpoint of a run that began as this one does."""
         self.objective, self.schedule, self.placement = objective, schedule, placement
-        self.folder, self.pulse = folder, pulse
-        self.arrangement = accelerate(objective.model, arrange_here(objective, schedule, placement))
+        self.folder, self.pulse, self.terms = folder, pulse, list(objective.counts(objective.prepare([])))
+        self.arrangement = accelerate(objective, arrange_here(objective, schedule, placement))
         pulse.micro_batch = self.arrangement.micro_batch
         self.engine = Engine(
             objective, lambda name: weights(name.removeprefix("model.")), schedule, self.arrangement, local_device()
@@ -98,11 +99,13 @@ class Trainer:
 
     def _read(self, step: int, seconds: float, figures: Fetch) -> tuple[bool, bool]:
         """Log a step. Returns whether any rank wanted a checkpoint at it, and whether any wanted to stop."""
-        loss, wanted, stop, norm, taken = figures.result()
+        wanted, stop, norm, taken, *terms = figures.result()
+        loss = sum(terms)
         self.watch.see(step, loss, bool(taken))
         tokens = self.objective.tokens_before(step * self.schedule.batch_size)
         record = {"step": step, "tokens": tokens, "loss": loss, "learning_rate": self.schedule.rate_at(step)}
         record |= {"gradient_norm": norm, "seconds": seconds} | ({} if taken else {"skipped": True})
+        record |= {f"loss/{name}": term for name, term in zip(self.terms, terms, strict=True) if len(terms) > 1}
         if self.log and (step % self.placement.log_every == 0 or step == self.schedule.steps or not taken):
             self.log.add(record)
         self.pulse.latest, self.pulse.saved, self.pulse.steady = record, self.checkpoints.latest, True

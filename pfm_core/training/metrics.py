@@ -40,7 +40,8 @@ def _line(record: dict[str, Any]) -> bytes:
 
 def _event(record: dict[str, Any], began: float) -> bytes:
     """An event in TFRecord's frame. tensorboardX's own writers cannot write to a buffer."""
-    values = [{"tag": name, "simple_value": record[name]} for name in _CURVES if record[name] is not None]
+    curves = [name for name, value in record.items() if name.partition("/")[0] in _CURVES and value is not None]
+    values = [{"tag": name, "simple_value": record[name]} for name in curves]
     data = Event(
         wall_time=began + record["seconds"], step=record["step"], summary={"value": values}
     ).SerializeToString()

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveInt, TypeAdapter, model_validator
 
 from pfm_core.models.settings import Shape
+from pfm_core.objectives.settings import Objective
 from pfm_core.settings import Count, Location, ModelName, Settings
 from pfm_core.tasks import TASKS
 from pfm_core.tasks.settings import TaskFile
@@ -109,6 +110,7 @@ class Pretrain(Training):
     """A folder or hub name to start from, with its tokenizer. Without `sources`, it is used as it is."""
     model: Shape = Shape()
     """The shape of a new model. With `from`, only `context` applies."""
+    objective: Objective = Objective()
     tokens: Count | None = None
     """Input tokens to train on: by default 20 per parameter, but at most four passes over any source."""
     batch_tokens: Count | None = None
@@ -126,6 +128,8 @@ class Pretrain(Training):
             raise ValueError(f"`from` fixes the model's shape; leave out model.{fixed[0]}")
         if self.batch_tokens and self.batch_tokens < (self.model.context or 0):
             raise ValueError(f"batch_tokens ({self.batch_tokens}) is less than the context ({self.model.context})")
+        if not self.origin:
+            self.objective.settled(self.model.sketch())
         return self
 
 

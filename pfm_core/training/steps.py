@@ -49,8 +49,8 @@ def take_step(
 ) -> Fetch:
     """Update, with each term of the loss divided by its count over all ranks.
 
-    Gives the loss, how many ranks want a checkpoint and how many to stop, the gradient's norm, and whether
-    the update was taken.
+    Gives how many ranks want a checkpoint and how many to stop, the gradient's norm, whether the update was
+    taken, and the terms.
     """
     ours: Counter[str] = Counter()
     for batch in batches:
@@ -61,9 +61,9 @@ def take_step(
     counts = dict(zip(ours, totals[:-2].float().clamp(min=1), strict=True))
 
     def loss_of(sums: dict[str, Tensor]) -> Tensor:
-        return torch.stack([sums[term] / counts[term] for term in sums]).sum()
+        return torch.stack([sums[term] / counts[term] for term in counts])
 
     pulse.beat()
     loss, report = engine.step(batches, loss_of, step, pulse.beat)
     dist.all_reduce(loss)
-    return Fetch(torch.cat([loss[None], totals[-2:], send(report, engine.device)]))
+    return Fetch(torch.cat([totals[-2:], send(report, engine.device), loss]))

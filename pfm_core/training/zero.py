@@ -123,9 +123,9 @@ class Engine:
         step: int,
         beat: Callable[[], None],
     ) -> tuple[Tensor, Tensor]:
-        """One update along the gradient of `loss_of`, summed over all ranks' batches.
+        """One update along the gradient of the terms in `loss_of`, summed over all ranks' batches.
 
-        Returns our share of the loss, and what the optimiser reports.
+        Returns our share of each term, and what the optimiser reports.
         """
         # Where DeepSpeed finds the gradient not finite, it skips the update without calling us.
         self._step, self._report = step, torch.tensor([torch.nan, 0])
@@ -134,10 +134,10 @@ class Engine:
             loss = loss_of(self._engine(batch))
             beat()
             # DeepSpeed averages over ranks and micro-batches.
-            self._engine.backward(loss * (dist.get_world_size() * len(batches)))
+            self._engine.backward(loss.sum() * (dist.get_world_size() * len(batches)))
             self._engine.step()
             losses.append(loss.detach())
-        return torch.stack(losses).sum(), self._report
+        return torch.stack(losses).sum(0), self._report
 
     def _update(self) -> None:
         if self.arrangement.zero:
@@ -147,7 +147,10 @@ class Engine:
                 for name, part in self._slices.items()
             }
         else:
-            gradients = {name: each.grad.flatten() for name, each in self.parameters.items()}
+            gradients = {
+                name: (torch.zeros_like(each) if each.grad is None else each.grad).flatten()  # None if it is unused
+                for name, each in self.parameters.items()
+            }
         self._report = self.optimiser.step(gradients, self._step)
 
     def gather(self, name: str) -> Tensor:

@@ -7,6 +7,9 @@ import subprocess
 import sys
 import uuid
 
+import torch
+from safetensors.torch import load_file
+
 from core import ranks
 from samples import read_jsonl
 
@@ -35,3 +38,13 @@ def stats(folder, rank=0):
 
 def losses(folder):
     return {line["step"]: line["loss"] for line in read_jsonl(folder / "metrics.jsonl")}
+
+
+def gradients_of(folder, expected):
+    """The first step's, put together from the ranks' slices."""
+    found = {name: torch.full((gradient.numel(),), torch.nan) for name, gradient in expected.items()}
+    for file in folder.glob("gradients-*"):
+        for key, values in load_file(file).items():
+            name, start = key.removeprefix("model.").split(":")
+            found[name][int(start) :][: len(values)] = values
+    return {name: values.view_as(expected[name]) for name, values in found.items()}

@@ -5,7 +5,6 @@ import os
 import random
 import signal
 import sys
-import zlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,30 +13,24 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from core import families
 from pfm_core.errors import Failure
-from pfm_core.models.blueprint import Blueprint, parameter_shapes
+from pfm_core.models.blueprint import Blueprint
 from pfm_core.models.settings import Shape
 from pfm_core.objectives.prediction import Prediction
 from pfm_core.shards.packing import pack
 from pfm_core.training.schedule import Schedule
-from pfm_tokenizers import train_bpe
+from pfm_tokenizers import train_tokenizer
 from samples import stories
 
 RELATIVE = {"embedding": 2, "head": 0.5, "vector": 0.25}
 SCHEDULE = Schedule(8, 5, "muon", 0.01, 0.1, 1, 0.4, RELATIVE, clip=0.5, pretraining=True)
-TOKENIZER = train_bpe(stories(20), 301)
+TOKENIZER = train_tokenizer(stories(20), 301)
 
 
 def blueprint(tied=True, layers=2):
-    """Every weight is random, so that every gradient is there from the first step."""
     architecture = Shape(layers=layers, width=20, heads=2, kv_heads=1, context=32, tied=tied).architecture("1m", 301)
-    shapes = parameter_shapes(architecture)
-
-    def weights(name):
-        noise = torch.randn(shapes[name], generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
-        return 0.2 * noise + (noise.ndim == 1)
-
-    return replace(Blueprint.new(architecture, TOKENIZER, 0), weights=weights)
+    return families.randomised(Blueprint.new(architecture, TOKENIZER, 0))
 
 
 class Ragged(Prediction):
@@ -105,13 +98,15 @@ def run(folder, scenario):
     from pfm_core.training.settings import Placement
 
     Path(folder).mkdir(exist_ok=True)
-    start, pulse = blueprint(**scenario.pop("model", {})), Pulse()
-    pulse.stop_on_sigterm()
-    objective, schedule = (
-        Ragged(start.model, scenario.pop("faults", {})),
-        replace(SCHEDULE, **scenario.pop("schedule", {})),
-    )
-    trainer = Trainer(objective, start.weights, schedule, Placement(**scenario), folder, pulse)
+    (pulse := Pulse()).stop_on_sigterm()
+    if "family" in scenario:
+        objective, weights, schedule = families.training(
+            scenario.pop("family"), scenario.pop("texts"), scenario.pop("new", False)
+        )
+    else:
+        start, schedule = blueprint(**scenario.pop("model", {})), replace(SCHEDULE, **scenario.pop("schedule", {}))
+        objective, weights = Ragged(start.model, scenario.pop("faults", {})), start.weights
+    trainer = Trainer(objective, weights, schedule, Placement(**scenario), folder, pulse)
     record_gradients(trainer, folder)
     gathered = watch_gathered(objective) if scenario.get("zero") == 3 else [None]
     try:

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 
 from core import ranks
-from pfm_core.objectives.prediction import scored_states
 
 
 def newton_schulz(matrix):
@@ -36,7 +35,7 @@ def reference(optimizer="muon", tied=True, steps=8, left_out=()):
     ]
     adam, losses = torch.optim.AdamW(groups, betas=(0.8, 0.99), eps=1e-10), {}
     for step in sorted(set(range(1, steps + 1)) - set(left_out)):
-        states, targets = scored_states(model, ranks.Ragged(model).prepare(range(5 * step - 5, 5 * step))[0])
+        states, targets = model.scored(ranks.Ragged(model).prepare(range(5 * step - 5, 5 * step))[0])
         loss = F.cross_entropy(states @ model.head.weight.T, targets)
         model.zero_grad()
         loss.backward()

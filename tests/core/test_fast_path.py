@@ -1,6 +1,7 @@
 """Each faster way of computing, against the plain one."""
 
 import itertools
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -55,16 +56,21 @@ def assert_near(found, expected, tolerance):
 
 
 @pytest.mark.parametrize("rows", [0, 1, 2000])
-def test_the_loss_equals_cross_entropy_and_never_holds_all_the_logits(rows):
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_loss_equals_cross_entropy_and_never_holds_all_the_logits(rows, bias):
     torch.manual_seed(0)
-    head, states, targets = Head(16, 8192), torch.randn(rows, 16, requires_grad=True), torch.randint(8192, (rows,))
+    head, states, targets = (
+        Head(16, 8192, bias),
+        torch.randn(rows, 16, requires_grad=True),
+        torch.randint(8192, (rows,)),
+    )
     expected = F.cross_entropy(head(states), targets, reduction="sum")
     with Largest() as largest:
         loss = head(states, targets)
-        gradients = torch.autograd.grad(0.3 * loss, (states, head.weight))
+        gradients = torch.autograd.grad(0.3 * loss, (states, *head.parameters()))
     assert largest.elements <= 256 * 8192
     torch.testing.assert_close(loss, expected)
-    torch.testing.assert_close(gradients, torch.autograd.grad(0.3 * expected, (states, head.weight)))
+    torch.testing.assert_close(gradients, torch.autograd.grad(0.3 * expected, (states, *head.parameters())))
 
 
 def test_attention_in_blocks_of_queries_equals_attention_at_once(model, monkeypatch):
@@ -78,16 +84,23 @@ def test_bf16_attention_follows_fp32(model):
     assert_near(loss_and_gradient(model.bfloat16()), expected, 0.03)
 
 
-def test_varlen_attention_is_given_each_document_alone(model, monkeypatch):
+@pytest.mark.parametrize("reach", [{}, {"window": 9}, {"causal": False}, {"causal": False, "window": 9}])
+def test_varlen_attention_is_given_each_document_alone(model, monkeypatch, reach):
     """The kernel needs a GPU, so here its documented behaviour stands in for it."""
 
+    def within(length, back, ahead):
+        distance = torch.arange(length)[:, None] - torch.arange(length)
+        return ((distance <= back) | (back < 0)) & ((-distance <= ahead) | (ahead < 0))
+
     def each_alone(query, key, value, bounds, key_bounds, longest, longest_key, *, window_size):
-        assert (window_size, bounds.dtype, bounds[-1]) == ((-1, 0), torch.int32, len(query))
+        assert (bounds.dtype, bounds[-1]) == (torch.int32, len(query))
         assert bounds.diff().max() <= longest
         spans = itertools.starmap(slice, itertools.pairwise(bounds.tolist()))
         by_head = ([each[span].transpose(0, 1) for each in (query, key, value)] for span in spans)
-        return torch.cat([F.scaled_dot_product_attention(*each, is_causal=True).transpose(0, 1) for each in by_head])
+        mixed = (F.scaled_dot_product_attention(*each, within(each[0].shape[1], *window_size)) for each in by_head)
+        return torch.cat([each.transpose(0, 1) for each in mixed])
 
+    model.architecture = replace(model.architecture, **reach)
     expected = loss_and_gradient(model)
     monkeypatch.setattr(attention.Varlen, "suits", lambda x, head_width: True)
     monkeypatch.setattr(attention.varlen, "varlen_attn", each_alone)
@@ -97,7 +110,7 @@ def test_varlen_attention_is_given_each_document_alone(model, monkeypatch):
 def test_torch_accepts_our_call_of_varlen_attention():
     with torch._subclasses.FakeTensorMode():
         query, key = (torch.empty(2, 32, heads, 16, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2))
-        mixed = attention.Varlen(torch.empty(5, dtype=torch.int32))(query, key, key)
+        mixed = attention.Varlen(torch.empty(5, dtype=torch.int32), (-1, 0))(query, key, key)
         mixed.sum().backward()
     assert (mixed.shape, key.grad.shape) == (query.shape, key.shape)
 
@@ -114,7 +127,7 @@ def test_emulated_fp8_follows_fp32_and_keeps_the_parameters(model):
 def test_a_new_model_starts_as_the_identity_with_a_padded_vocabulary(tokenizer):
     model = Blueprint.new(Shape(layers=2, width=32).architecture("1m", tokenizer.vocab_size), tokenizer, 0).build()
     ids = torch.arange(20)[None]
-    assert torch.equal(model.states(ids), model.norm(model.embedding(ids)))
+    assert torch.equal(model.states(ids, ids), model.norm(model.embedding(ids)))
     assert (tokenizer.vocab_size, model.head.out_features) == (400, 448)
 
 

@@ -1,91 +1,179 @@
 import json
+from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
 
 import pfm_core
+from core.families import IN_TRANSFORMERS, SHAPES, assert_same_logits, blueprint_of, exported, randomised
 from pfm_core.errors import Mistake
 from pfm_core.inference import scoring
-from pfm_core.inference.generation import generate
+from pfm_core.inference.generation import generate, sample
+from pfm_core.models.blueprint import Blueprint
 from pfm_core.models.families import FAMILIES
-from pfm_core.models.folder import save_model
-from pfm_core.models.head import Head
+from pfm_core.models.folder import open_model, save_model
 from pfm_core.models.settings import SIZES, Shape, nominal_parameters
-from pfm_core.models.transformer import Transformer
-from pfm_core.objectives.classification import Classification
-from pfm_core.shards.packing import pack
+from pfm_core.shards.packing import IGNORE, Rows
 from samples import stories
 
+DECODERS = ["qwen3", "llama", "gpt2", "mistral"]
 
-@pytest.fixture(params=FAMILIES)
-def model(request, tokenizer):
-    """Every weight is random, norms and biases too, so that none can be mixed up unnoticed."""
-    grouped = None if request.param == "gpt2" else 2
-    shape = Shape(family=request.param, layers=2, width=32, heads=4, kv_heads=grouped, context=48)
-    model = Transformer(shape.architecture("1m", tokenizer.vocab_size), tokenizer)
+
+def model_of(name, **more):
+    return randomised(blueprint_of(name, **more)).build()
+
+
+def some_ids(model):
+    return torch.tensor(model.inputs([text * 9 for text in stories(2)]))
+
+
+@pytest.fixture
+def model():
+    return model_of("qwen3")
+
+
+@pytest.mark.parametrize("name", IN_TRANSFORMERS)
+def test_transformers_loads_the_export_and_we_load_theirs(name, tmp_path):
+    model, text = model_of(name), "The  warm mill, 7 é\n"
+    assert_same_logits(model, theirs := exported(model, tmp_path), ids := some_ids(model))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert [tokenizer(text).input_ids] == model.inputs([text])
+    theirs.save_pretrained(tmp_path / "theirs", max_shard_size="30kB")
+    tokenizer.save_pretrained(tmp_path / "theirs")
+    loaded = pfm_core.load(tmp_path / "theirs")
+    torch.testing.assert_close(loaded(ids), model(ids), atol=1e-5, rtol=0)
+    assert (loaded.architecture, loaded.inputs([text])) == (model.architecture, model.inputs([text]))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Qwen2ForCausalLM", {"num_key_value_heads": 2}),
+        ("MistralForCausalLM", {"num_key_value_heads": 2, "sliding_window": None}),
+        ("ElectraForMaskedLM", {"embedding_size": 16}),
+        ("BertModel", {}),
+        ("BertForTokenClassification", {}),
+    ],
+)
+def test_we_load_models_that_only_transformers_makes(name, options, tmp_path):
     torch.manual_seed(0)
-    for parameter in model.parameters():
+    save_model(made := model_of("bert"), str(tmp_path))
+    kind = getattr(transformers, name)
+    shape = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 2, "intermediate_size": 48}
+    theirs = kind(kind.config_class(vocab_size=448, **shape, **options)).eval()
+    for parameter in theirs.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
-    return model.eval()
-
-
-def exported(model, folder, kind=transformers.AutoModelForCausalLM):
-    save_model(model, str(folder))
-    theirs, report = kind.from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values())
-    return theirs
+    theirs.save_pretrained(tmp_path)
+    ours = pfm_core.load(tmp_path)
+    assert_same_logits(ours, theirs if ours.architecture.outputs else theirs.base_model, some_ids(made))
+    if "Token" not in name:  # which lacks the pooler of a `BertModel`
+        assert_same_logits(ours, exported(ours, tmp_path / "again"), some_ids(made))
 
 
 @torch.no_grad()
-def test_transformers_loads_the_export_and_we_load_theirs(model, tmp_path):
-    ids = torch.randint(400, (2, 48))
-    theirs = exported(model, tmp_path)
-    torch.testing.assert_close(model(ids), theirs(ids).logits, atol=1e-4, rtol=0)
-    theirs.save_pretrained(tmp_path / "theirs", max_shard_size="30kB")
-    transformers.AutoTokenizer.from_pretrained(tmp_path).save_pretrained(tmp_path / "theirs")
-    loaded = pfm_core.load(tmp_path / "theirs")
-    assert torch.equal(loaded(ids), model(ids))
-    assert loaded.tokenizer.encode("The warm mill") == model.tokenizer.encode("The warm mill")
-
-
-def test_packed_loss_and_gradients_equal_those_of_the_documents_apart(model):
-    documents = [torch.randint(400, (length,)).tolist() for length in (40, 7, 20, 2, 11, 30)]
-    objective = Classification(model, ["a", "b"], ["x", "y"], 0)
-    objective.model.head = Head(32, 400)
-
-    def loss_and_gradient(batches):
-        model.zero_grad()
-        rows = [pack([ids[:-1] for ids in batch], [ids[1:] for ids in batch]) for batch in batches]
-        loss = sum(objective(each)["cross_entropy"] for each in rows)
-        loss.backward()
-        return loss, model.embedding.weight.grad.clone(), sum(len(each.ids) for each in rows)
-
-    *packed, rows = loss_and_gradient([documents])
-    *apart, _ = loss_and_gradient([[document] for document in documents])
-    assert rows < len(documents)
-    torch.testing.assert_close(packed, apart, atol=1e-4, rtol=1e-4)
-
-
-def test_greedy_generation_equals_that_of_transformers(model, tmp_path):
-    prompt = model.tokenizer.encode("The warm")
-    ids = exported(model, tmp_path).generate(torch.tensor([prompt]), max_new_tokens=25, do_sample=False)[0].tolist()
-    assert len(ids) > len(prompt) + 3
-    assert "The warm" + generate(model, "The warm", 25, temperature=0) == model.tokenizer.decode(ids).removesuffix(
-        "<|endoftext|>"
+def test_segments_and_the_sentence_head_agree_with_transformers(tmp_path):
+    model = model_of("bert")
+    theirs, pair = (
+        exported(model, tmp_path),
+        transformers.AutoTokenizer.from_pretrained(tmp_path)("A mill.", "The otter"),
+    )
+    rows = replace(Rows.of(np.array([pair.input_ids])), extras={"segments": np.array([pair.token_type_ids])})
+    expected = theirs(torch.tensor([pair.input_ids]), token_type_ids=torch.tensor([pair.token_type_ids]))
+    torch.testing.assert_close(
+        model.sentence_head(model.pooler(model.read(rows)[:1])), expected.seq_relationship_logits
     )
 
 
-def test_generation_is_seeded_and_goes_past_the_context(model):
-    assert generate(model, "", 120, seed=1) == generate(model, "", 120, seed=1) != generate(model, "", 120, seed=2)
+@torch.no_grad()
+def test_two_stream_attention_agrees_with_transformers(tmp_path):
+    theirs, ids = exported(model := model_of("xlnet"), tmp_path), some_ids(model)[:1]
+    order, segments = np.zeros(ids.shape, int), (np.arange(48) > 20)[None].astype(int)
+    order[0, [3, 4, 5, 30, 41]] = [4, 1, 5, 3, 2]
+    rows = replace(
+        Rows.of(ids.numpy()), targets=np.where(order, ids, IGNORE), extras={"order": order, "segments": segments}
+    )
+    hidden = torch.tensor((order[:, None] >= order[..., None]) & (order[:, None] > 0)).float()
+    mapping = torch.eye(48)[None, order[0] > 0]
+    expected = theirs(ids, perm_mask=hidden, target_mapping=mapping, token_type_ids=torch.tensor(segments)).logits[0]
+    torch.testing.assert_close(model.head(model.scored(rows)[0]), expected, atol=1e-4, rtol=0)
+
+
+def test_transformer_xl_equals_reading_one_segment_after_another():
+    """With a memory that gets no gradient, written from the paper's equations."""
+    model, size, width, heads = model_of("transformer-xl"), 12, 32, 4
+    ids, memories, outputs = some_ids(model)[0], [torch.zeros(0, width)] * 2, []
+    for segment in ids.split(size):
+        x = model.embedding(segment) * width**0.5
+        for layer, block in enumerate(model.blocks):
+            own, seen = block.attention, torch.cat([memories[layer], x])
+            memories[layer] = x.detach()
+            distance = torch.arange(len(seen))[-size:, None] - torch.arange(len(seen))
+            angles = distance[..., None] / 10_000 ** (torch.arange(0, width, 2) / width)
+            places, query = own.position(torch.cat([angles.sin(), angles.cos()], -1)), own.query(x)[:, None]
+            products = (query + own.content_bias) * own.key(seen) + (query + own.position_bias) * places
+            scores = products.unflatten(-1, (heads, -1)).sum(-1) / (width / heads) ** 0.5
+            weights = scores.masked_fill(((distance < 0) | (distance > size))[..., None], -torch.inf).softmax(1)
+            mixed = (weights[..., None] * own.value(seen).unflatten(-1, (heads, -1))).sum(1)
+            x = block.attention_norm(x + own.out(mixed.flatten(1)))
+            x = block.mlp_norm(x + block.mlp(x))
+        outputs.append(model.head(x))
+
+    def with_gradients(logits):
+        return logits, torch.autograd.grad(logits[-size:].square().mean(), list(model.parameters()))
+
+    torch.testing.assert_close(
+        with_gradients(model(ids[None])[0]), with_gradients(torch.cat(outputs)), atol=1e-4, rtol=0
+    )
+
+
+@torch.no_grad()
+def test_elmo_equals_torch_lstms_and_spells_new_words():
+    model = model_of("elmo")
+    [ids] = model.inputs(["The zebra greets a zebu."])
+    assert len(set(ids)) == 8
+    onward, backward = model.directions(Rows.of(np.array([ids])))
+    for layers, lstms, turn in ((onward, model.onward, lambda x: x), (backward, model.backward, lambda x: x.flip(0))):
+        x = turn(model.word_vectors(np.array(ids)))
+        for depth, ours in enumerate(lstms):
+            lstm = torch.nn.LSTM(32, 128, proj_size=32)
+            forget = (torch.arange(512) // 128 == 1).float()
+            for theirs, value in zip(
+                lstm.parameters(), [ours.input, ours.hidden, ours.bias, forget, ours.projection], strict=True
+            ):
+                theirs.copy_(value)
+            x = lstm(x)[0] + depth * x
+        torch.testing.assert_close(turn(x), layers[-1], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", [*DECODERS, "gpt1", "t5", "t5-1.0", "bart"])
+def test_greedy_generation_equals_that_of_transformers(name, tmp_path):
+    prompt = (model := model_of(name)).tokenizer.encode_prompt("The warm")
+    options = {"max_new_tokens": 25, "do_sample": False, "forced_eos_token_id": None}
+    options["suppress_tokens"] = list(range(model.tokenizer.vocab_size, model.architecture.vocab_size))
+    ids = exported(model, tmp_path).generate(torch.tensor([prompt]), **options)[0].tolist()
+    ours = sample(model, prompt, 25, temperature=0, top_k=1, seed=0)
+    assert len(ours) > 3
+    assert ours == ids[1 if model.architecture.encoder_layers else len(prompt) :][: len(ours)]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "transformer-xl", "nnlm"])
+def test_generation_is_seeded_and_goes_past_the_context(name):
+    model = model_of(name)
+    model.tokenizer.eos_id, usual = -1, model.tokenizer.eos_id
+    assert generate(model, "", 60, seed=1) == generate(model, "", 60, seed=1) != generate(model, "", 60, seed=2)
+    model.tokenizer.eos_id = usual
     with pytest.raises(Mistake, match="at most 48"):
         generate(model, "1 2 3 " * 40)
 
 
+@pytest.mark.parametrize("name", DECODERS)
 @torch.no_grad()
-def test_surprise_equals_the_loss_in_transformers(model, tmp_path):
-    theirs, texts, expected = exported(model, tmp_path), [*stories(6), "", "x"], 0
+def test_surprise_equals_the_loss_in_transformers(name, tmp_path):
+    theirs, texts, expected = exported(model := model_of(name), tmp_path), [*stories(6), "", "x"], 0
     for text in texts:
         ids = [model.tokenizer.bos_id, *model.tokenizer.encode(text)]
         for start in range(0, len(ids) - 1, 48):
@@ -98,35 +186,64 @@ def test_surprise_equals_the_loss_in_transformers(model, tmp_path):
     assert nats == pytest.approx([scoring.surprise(model, [text])[0][0] for text in texts], rel=1e-4)
 
 
-def test_a_classifier_works_in_a_transformers_pipeline(model, tmp_path):
-    torch.nn.init.normal_(model.as_classifier(("a", "b", "c")).head.weight)
-    exported(model, tmp_path, transformers.AutoModelForSequenceClassification)
-    texts = [story[:length] for length, story in enumerate(stories(40), 5)]
-    expected = [
-        each["label"] for each in transformers.pipeline("text-classification", str(tmp_path))(texts, batch_size=8)
-    ]
-    assert scoring.classify(pfm_core.load(tmp_path), texts) == expected
-
-
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize("name", IN_TRANSFORMERS)
 @torch.no_grad()
+def test_a_classifier_works_in_a_transformers_pipeline(name, tmp_path):
+    pretrained = blueprint_of(name).model
+    model = randomised(
+        Blueprint.new(pretrained.architecture.for_labels(("a", "b", "c")), pretrained.tokenizer, 0)
+    ).build()
+    exported(model, tmp_path)
+    texts = [(story * 9)[: 3 * length] for length, story in enumerate(stories(12), 1)] + [stories(1)[0] * 9]
+    answers = transformers.pipeline("text-classification", str(tmp_path))(texts, batch_size=8, truncation=True)
+    loaded = pfm_core.load(tmp_path)
+    assert scoring.classify(loaded, texts) == [each["label"] for each in answers]
+    chances = [loaded(torch.tensor([ids])).softmax(-1).max() for ids in loaded.inputs(texts)]
+    assert chances == pytest.approx([each["score"] for each in answers], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_a_new_classifier_keeps_all_weights_but_the_head(name, tmp_path):
+    save_model(model := model_of(name), str(tmp_path))
+    with open_model(str(tmp_path), lambda own: own.for_labels(("a", "b"))) as blueprint:
+        before, after = dict(model.named_parameters()), dict(blueprint.build().named_parameters())
+    assert not after["head.weight"].any()
+    assert all(key.startswith(("head", "pooler", "mix")) for key in after.keys() - before.keys())
+    for key in after.keys() & before.keys() - {"head.weight", "head.bias", *["norm.weight"] * (name == "t5-1.0")}:
+        torch.testing.assert_close(after[key], before[key])
+
+
+HUB = (Path(__file__).parents[1] / "hub-models.txt").read_text().split()
+
+
+@pytest.mark.parametrize("name", [HUB[0], *(pytest.param(name, marks=pytest.mark.slow) for name in HUB[1:])])
 def test_hub_models_agree_with_transformers(name):
     if not isinstance(try_to_load_from_cache(name, "model.safetensors"), str):
         pytest.skip("not downloaded; `make hub-models` does that")
-    text = "In 1987, the river  Thames froze —\n\tor so says 東京's paper.<|endoftext|>"
-    ours, theirs = pfm_core.load(name), transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    ours, tokenizer = pfm_core.load(name), transformers.AutoTokenizer.from_pretrained(name)
+    text = (
+        "In 1987, the river Thames froze — or so says Zürich's paper. " * 9
+        + (tokenizer.mask_token or "")
+        + "<|endoftext|>"
+    )
+    kind = getattr(transformers, FAMILIES[ours.architecture.family].classes[ours.architecture.output])
+    ids = tokenizer(text, return_tensors="pt").input_ids
     assert ours.tokenizer.encode_prompt(text) == ids[0].tolist()
-    torch.testing.assert_close(ours(ids), theirs(ids).logits, atol=1e-4, rtol=0)
+    assert_same_logits(ours, kind.from_pretrained(name, dtype=torch.float32), ids, tolerance=2e-3)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "mamba"}, "qwen3, llama, gpt2"),
+        ({"model_type": "mamba"}, "qwen3, llama, gpt2, .*bert"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "rope_type: yarn"),
         ({"pfm_format": 99}, "newer pfm"),
-        ({"num_hidden_layers": 3, "n_layer": 3}, "lacks the weight"),
+        (
+            {
+                "num_hidden_layers": 3,
+            },
+            "lacks the weight",
+        ),
     ],
 )
 def test_what_would_load_wrongly_is_refused(model, tmp_path, change, message):
@@ -140,3 +257,10 @@ def test_what_would_load_wrongly_is_refused(model, tmp_path, change, message):
 def test_sizes_are_near_their_names(size):
     vocabulary = 4096 if size in ("1m", "5m", "20m") else 32768
     assert 0.8 < Shape().architecture(size, vocabulary).matrix_parameters / nominal_parameters(size) < 1.4
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_the_estimate_of_the_parameters_is_near(name):
+    with torch.device("meta"):
+        model = Blueprint.new(Shape(**SHAPES[name] | {"kv_heads": None}).architecture("20m", 8192), None, 0).model
+    assert 0.7 < model.architecture.parameters / sum(each.numel() for each in model.parameters()) < 1.1

@@ -5,6 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from pfm_core.objectives.examples.plain import causal_rows
 from pfm_core.pieces import Store
 from pfm_core.shards import stream, writing
 from pfm_core.shards.mixture import Mixture
@@ -30,7 +31,7 @@ def mixture(tmp_path, tokenizer, monkeypatch):
     listed = store.url(store.put("row_groups", pa.Table.from_pylist(groups)))
 
     def make(weights, seed=0, later=()):
-        return Mixture(store, listed, {0: weights, **dict(later)}, CONTEXT, (BOS, EOS), seed)
+        return Mixture(store, listed, {0: weights, **dict(later)}, CONTEXT, seed)
 
     return make
 
@@ -49,7 +50,7 @@ def test_each_epoch_predicts_every_token_once_from_the_one_before(mixture, token
         expected.update(zip([BOS, *ids], [*ids, EOS], strict=True))
     one = mixture({"large": 1, "small": 0})
     size = one.streams[0].epoch_size
-    epochs = [one.rows(range(epoch * size, (epoch + 1) * size)) for epoch in range(2)]
+    epochs = [causal_rows(one.tokens(range(epoch * size, (epoch + 1) * size)), BOS, EOS) for epoch in range(2)]
     assert not np.array_equal(epochs[0].ids, epochs[1].ids)
     for rows in epochs:
         real = rows.targets != IGNORE
@@ -60,11 +61,11 @@ def test_each_epoch_predicts_every_token_once_from_the_one_before(mixture, token
 
 def test_a_sequence_depends_only_on_the_seed_and_its_place(mixture):
     weights = {"large": 1, "small": 2}
-    in_order = mixture(weights).rows(range(2000)).ids
+    in_order = mixture(weights).tokens(range(2000))
     places = [1999, 3, 1200, 4]
-    assert np.array_equal(mixture(weights).rows(places).ids, in_order[places])
-    assert not np.array_equal(mixture(weights, seed=1).rows(places).ids, in_order[places])
-    assert mixture(weights).rows([10**12]).ids.shape == (1, CONTEXT)
+    assert np.array_equal(mixture(weights).tokens(places), in_order[places])
+    assert not np.array_equal(mixture(weights, seed=1).tokens(places), in_order[places])
+    assert mixture(weights).tokens([10**12]).shape == (1, CONTEXT + 1)
 
 
 def test_a_source_is_drawn_by_size_times_weight_and_in_order(mixture):
@@ -96,7 +97,7 @@ def test_a_rank_reads_only_the_row_groups_of_its_lanes(mixture):
             for first in range(0, mixed.streams[0].epoch_size - 16, 16):
                 places = mixed.by_lane(range(first, first + 16))
                 assert sorted(places) == list(range(first, first + 16))
-                mixed.rows(places[share])
+                mixed.tokens(places[share])
         return read.call_count
 
     assert row_groups_read(slice(4, 8)) < 0.4 * row_groups_read(slice(None))

@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from pfm_core.objectives.examples.plain import causal_rows
 from pfm_core.pieces import Store
 from pfm_core.shards import stream, writing
 from pfm_core.shards.mixture import Mixture
@@ -31,7 +32,7 @@ def corpus(tmp_path, monkeypatch):
                 {"source": source, "shard": shard, "row_group": group, "documents": documents, "tokens": length}
             )
     phases = {0: {"a": 1, "b": 2, "c": 0}, 300: {"a": 1, "b": 0, "c": 3}}
-    return Mixture(store, store.url(store.put("listings", pa.Table.from_pylist(listing))), phases, 16, (0, 0), 5), homes
+    return Mixture(store, store.url(store.put("listings", pa.Table.from_pylist(listing))), phases, 16, 5), homes
 
 
 def test_a_trace_gives_the_tokens_of_each_sequence(corpus):
@@ -40,12 +41,12 @@ def test_a_trace_gives_the_tokens_of_each_sequence(corpus):
     for each in documents_at(mixture, range(SEQUENCES)):
         assert set(each["tokens"]) <= {int(each["id"])}
         traced[each["sequence"]] += each["tokens"]
-    assert traced == [row[row > 0].tolist() for row in mixture.rows(range(SEQUENCES)).ids]
+    assert traced == [row[row > 0].tolist() for row in causal_rows(mixture.tokens(range(SEQUENCES)), 0, 0).ids]
 
 
 def test_a_document_is_found_wherever_it_is_read_or_predicted(corpus):
     mixture, homes = corpus
-    rows = mixture.rows(range(SEQUENCES))
+    rows = causal_rows(mixture.tokens(range(SEQUENCES)), 0, 0)
     for number, (shard, row) in list(homes.items())[::3]:
         expected = np.flatnonzero(((rows.ids == number) | (rows.targets == number)).any(axis=1))
         assert places_of(mixture, {shard: [row]}, SEQUENCES).tolist() == expected.tolist()

@@ -4,10 +4,9 @@ import itertools
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import pfm_core
-from core.groups import cut_off, launch, losses, stats
+from core.groups import cut_off, gradients_of, launch, losses, stats
 from core.reference import reference
 
 STAGES = range(4)
@@ -53,15 +52,6 @@ def runs(request):
 
 def reference_of(name):
     return reference("adamw" if "adamw" in name else "muon", "untied" not in name)
-
-
-def gradients_of(folder, expected):
-    found = {name: torch.full((gradient.numel(),), torch.nan) for name, gradient in expected.items()}
-    for file in folder.glob("gradients-*"):
-        for key, values in load_file(file).items():
-            name, start = key.removeprefix("model.").split(":")
-            found[name][int(start) :][: len(values)] = values
-    return {name: values.view_as(expected[name]) for name, values in found.items()}
 
 
 @pytest.mark.parametrize("world", WORLDS)

@@ -1,94 +1,112 @@
-"""Train a lossless BPE tokenizer with SentencePiece."""
+"""Train a tokenizer of any kind. The same texts give the same tokenizer."""
 
-import io
-import os
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
-import sentencepiece
+import pyarrow as pa
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from pfm_tokenizers.tokenizer import WORD, Tokenizer
+from pfm_tokenizers import pieces, wordwise
+from pfm_tokenizers.specials import SPECIALS
+from pfm_tokenizers.tokenizer import Tokenizer
 
-UNKNOWN, END, PAD = "<|unk|>", "<|endoftext|>", "<|pad|>"
-RESERVED = 3 + 256  # those three, and a token for each byte
-
-_COVERAGE = 0.9999  # characters rarer than this are spelt in bytes
-_SENTENCE = 4096  # characters; SentencePiece silently skips a sentence past its limit
-_BARRIER = "\t"  # SentencePiece learns no piece that holds a tab,
-_TAB = "\x1f"  # so real tabs train under this stand-in
-_UNLEARNABLE = "\0▁▅" + _TAB  # characters to which SentencePiece, or the line above, gives a meaning
+# A word may have apostrophes and hyphens in it, and a number separators. Any other mark is a word of its own.
+_WORD = r"\d+(?:[.,]\d+)+|\w+(?:['’-]\w+)*|[^\w\s\p{Cc}]"
+_ALPHABET = 1000  # WordPiece's characters, at most
 
 
-def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
-    """A tokenizer of `vocab_size` tokens, or fewer if `texts` holds no more to learn."""
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=_sentences(texts, alphabet_size=(vocab_size - RESERVED) * 3 // 4),
-        model_writer=model,
-        model_type="bpe",
-        vocab_size=vocab_size,
-        hard_vocab_limit=False,
-        character_coverage=1.0,
-        byte_fallback=True,
-        split_digits=True,
-        normalization_rule_name="identity",
-        add_dummy_prefix=False,
-        remove_extra_whitespaces=False,
-        allow_whitespace_only_pieces=True,
-        max_sentence_length=4 * _SENTENCE,
-        unk_id=0,
-        unk_piece=UNKNOWN,
-        bos_id=-1,
-        eos_id=1,
-        eos_piece=END,
-        pad_id=2,
-        pad_piece=PAD,
-        num_threads=os.cpu_count(),
-        minloglevel=2,
-    )
-    learnt = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
-    pieces = [learnt.id_to_piece(index) for index in range(learnt.get_piece_size())]
-    # Tokens hold real spaces instead of SentencePiece's U+2581. Nothing is then normalised, so a literal
-    # U+2581 is spelt in bytes like any rare character, and every text decodes to itself.
-    return _assemble([piece.replace("▁", " ").replace(_TAB, "\t") for piece in pieces])
+def train_tokenizer(
+    texts: Iterable[str],
+    vocab_size: int,
+    kind: str = "bpe",
+    specials: str = "gpt",
+    lowercase: bool = False,
+    min_count: int = 1,
+) -> Tokenizer:
+    """Of `vocab_size` tokens, or fewer if `texts` holds no more to learn.
+
+    Only `wordpiece` and `word` can `lowercase`, and only `word` has a `min_count`.
+    """
+    tradition = SPECIALS[specials]
+    arguments = (list(texts), vocab_size, tradition.tokens, tradition.roles["unk_token"])
+    native = {
+        "bpe": lambda: pieces.learn_bpe(*arguments),
+        "unigram": lambda: pieces.learn_unigram(*arguments),
+        "byte-bpe": lambda: _learn_byte_bpe(*arguments),
+        "wordpiece": lambda: _learn_wordpiece(*arguments, lowercase),
+        "word": lambda: _learn_words(*arguments, lowercase, min_count),
+    }[kind]()
+
+    # What stands for a word takes the place of the space before it too.
+    blanks = {tradition.roles.get("mask_token"), *tradition.tokens[len(set(tradition.roles.values())) :]}
+    native.add_special_tokens([tokenizers.AddedToken(each, lstrip=each in blanks) for each in tradition.tokens])
+    if tradition.single:
+        ids = [(token, index) for index, token in enumerate(tradition.tokens) if token in tradition.pair]
+        native.post_processor = processors.TemplateProcessing(tradition.single, tradition.pair, ids)
+    config = {"clean_up_tokenization_spaces": False, "model_input_names": ["input_ids", "attention_mask"]}
+    return Tokenizer(native.to_str(), {**tradition.roles, **tradition.config, **config, "pfm_kind": kind})
 
 
-def _sentences(texts: Iterable[str], alphabet_size: int) -> Iterator[str]:
-    """The texts in short stretches, with a barrier for each character that gets no token of its own."""
-    codes = np.frombuffer("\0".join(texts).encode("utf-32-le"), np.uint32)
-    counts = np.bincount(codes, minlength=0x110000)
-    counts[[ord(character) for character in _UNLEARNABLE]] = 0
-    commonest = np.argsort(-counts, kind="stable")[:alphabet_size]
-    alphabet = commonest[: np.searchsorted(counts[commonest].cumsum(), _COVERAGE * counts.sum()) + 1]
-
-    spelling = np.full(len(counts), ord(_BARRIER), np.uint32)
-    spelling[alphabet] = np.where(alphabet == ord("\t"), ord(_TAB), alphabet)
-    for start in range(0, len(codes), _SENTENCE):
-        yield spelling[codes[start : start + _SENTENCE]].tobytes().decode("utf-32-le")
+def _learn_byte_bpe(texts: Sequence[str], size: int, specials: list[str], unknown: str) -> tokenizers.Tokenizer:
+    """GPT-2's (Radford et al., 2019)."""
+    native = tokenizers.Tokenizer(models.BPE())
+    native.pre_tokenizer, native.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    options: dict[str, Any] = {"special_tokens": specials, "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
+    learner = tokenizers.Tokenizer.from_str(native.to_str())
+    learner.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=size, show_progress=False, **options))
+    native.model = learner.model
+    return native
 
 
-def _assemble(pieces: list[str]) -> Tokenizer:
-    """SentencePiece joins whichever neighbours form the earliest piece; spell that out as merges."""
-    learnt = set(pieces[RESERVED:])
-    merges = [
-        (piece[:cut], piece[cut:])
-        for piece in pieces[RESERVED:]
-        for cut in range(1, len(piece))
-        if piece[:cut] in learnt and piece[cut:] in learnt
-    ]
-    vocabulary = {piece: index for index, piece in enumerate(pieces)}
-    native = tokenizers.Tokenizer(models.BPE(vocabulary, merges, unk_token=UNKNOWN, byte_fallback=True))
-    native.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex(WORD), "isolated")
-    native.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
-    native.add_special_tokens([UNKNOWN, END, PAD])
-    config = {
-        "unk_token": UNKNOWN,
-        "eos_token": END,
-        "pad_token": PAD,
-        "split_special_tokens": True,
-        "clean_up_tokenization_spaces": False,
-        "model_input_names": ["input_ids", "attention_mask"],
+def _learn_wordpiece(
+    texts: Sequence[str], size: int, specials: list[str], unknown: str, lowercase: bool
+) -> tokenizers.Tokenizer:
+    """BERT's: the longest known piece first."""
+    native = tokenizers.Tokenizer(models.WordPiece(unk_token=unknown))
+    native.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
+    native.pre_tokenizer, native.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece(cleanup=False)
+    characters: Counter[str] = Counter()
+    for word, count in _count_words(native, texts).items():
+        for character in word:
+            characters[character] += count
+    alphabet = _commonest(characters, min(_ALPHABET, (size - len(specials)) // 3))
+    # The trainer would number these in the order of a hash table, and break ties by those numbers.
+    inside = [f"##{character}" for character in alphabet]
+    options: dict[str, Any] = {
+        "special_tokens": specials + inside,
+        "initial_alphabet": alphabet,
+        "limit_alphabet": len(alphabet),
     }
-    return Tokenizer(native.to_str(), config)
+    learner = tokenizers.Tokenizer.from_str(native.to_str())
+    learner.train_from_iterator(texts, trainers.WordPieceTrainer(vocab_size=size, show_progress=False, **options))
+    native.model = learner.model
+    return native
+
+
+def _learn_words(
+    texts: Sequence[str], size: int, specials: list[str], unknown: str, lowercase: bool, min_count: int
+) -> tokenizers.Tokenizer:
+    native = tokenizers.Tokenizer(models.WordLevel())
+    native.normalizer = normalizers.Sequence([normalizers.NFC(), *[normalizers.Lowercase()] * lowercase])
+    native.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex(_WORD), "removed", invert=True)
+    counts = Counter({word: count for word, count in _count_words(native, texts).items() if count >= min_count})
+    words = specials + _commonest(counts, size - len(specials))
+    native.model = models.WordLevel({word: index for index, word in enumerate(words)}, unknown)
+    return native
+
+
+def _count_words(native: tokenizers.Tokenizer, texts: Sequence[str]) -> Counter[str]:
+    stretches, _ = wordwise.split(pa.array(texts, pa.large_string()))
+    counts: Counter[str] = Counter()
+    normalise, cut = native.normalizer.normalize_str, native.pre_tokenizer.pre_tokenize_str
+    for stretch, count in zip(stretches.dictionary.to_pylist(), np.bincount(stretches.indices).tolist(), strict=True):
+        for word, _ in cut(normalise(stretch)):
+            counts[word] += count
+    return counts
+
+
+def _commonest(counts: Counter[str], limit: int) -> list[str]:
+    return sorted(counts, key=lambda entry: (-counts[entry], entry))[:limit]

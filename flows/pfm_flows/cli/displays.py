@@ -65,7 +65,7 @@ def closing_summary(answer: Answer, command: str) -> RenderableType:
             funnel.add_row(
                 Text(name, "bold"), f"{stats['documents_in']:,}", f"{stats['documents_out']:,}", causes(stats)
             )
-        elif "loss" in stats or "metrics" in stats:
+        elif "parameters" in stats or "metrics" in stats:
             models.add_row(Text(name, "bold"), Text(headline(name, report)))
     parts: list[RenderableType] = [part for table in (funnel, models) if table.rows for part in ("", table)]
     if sample := (pretrain := stages["pretrain"])["stats"].get("sample"):
@@ -114,6 +114,40 @@ def trace(answer: Answer) -> RenderableType:
         table.add_row(*(Text(printable(str(cell))) for cell in cells))
     note = ", which was left out after a spike" if answer["left_out"] else ""
     return Group(Text(f"Step {answer['step']:,} of {answer['model']}{note}", "bold"), table)
+
+
+def preview(answer: Answer) -> RenderableType:
+    """A target that isn't simply the next token follows the token that stands in its place."""
+    parts: list[RenderableType] = [
+        Text(f"Step {answer['step']:,}: {', '.join(_settings(answer['objective']))}", "bold")
+    ]
+    for example in answer["examples"]:
+        text, targets = Text(printable(example["input"])), example["targets"]
+        if "output" not in example and None in targets[:-1]:
+            text = Text()
+            for token, target in zip(example["tokens"], targets, strict=True):
+                text.append(printable(token), "red" if target else "")
+                text.append(printable(f"→{target.strip()}") if target else "", "green")
+        parts += ["", text]
+        if "output" in example:
+            parts.append(Text(printable(f"→ {example['output']}"), "green"))
+        elif "second_text" in example:
+            parts.append(Text(f"→ second text: {example['second_text']}", "green"))
+        elif None not in targets[:-1]:
+            parts.append(
+                Text(
+                    "→ each token's neighbours are its targets"
+                    if answer["objective"]["kind"] != "causal"
+                    else "→ each token's target is the next one",
+                    "dim",
+                )
+            )
+    return Group(*parts)
+
+
+def fillings(answer: Answer) -> RenderableType:
+    guesses = (", ".join(f"{each['token']} {each['probability']:.1%}" for each in mask) for mask in answer["masks"])
+    return Group(Text(printable(answer["text"]), "bold"), *(Text(printable(line)) for line in guesses))
 
 
 def releases(answer: Answer) -> RenderableType:

@@ -121,3 +121,18 @@ def trace(
         answer |= api.trace(recipe, step, production=production, overrides=overrides or ())
         if not as_json:
             show(displays.trace(answer))
+
+
+@app.command()
+def preview(
+    recipe: RecipeFile = RECIPE,
+    step: Annotated[int, typer.Option(help="The step, from 1.")] = 1,
+    examples: Annotated[int, typer.Option(min=1, max=10_000)] = 3,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Show examples as the model will see them, with their targets."""
+    with answering(as_json) as answer:
+        answer |= api.preview(recipe, step=step, examples=examples, overrides=overrides or ())
+        if not as_json:
+            show(displays.preview(answer))

@@ -7,6 +7,8 @@ from typing import Any
 import yaml
 
 from pfm_core import storage
+from pfm_core.models.families import FAMILIES
+from pfm_core.models.origin import read_architecture
 from pfm_flows.monitoring import tables
 from pfm_flows.production import is_model
 from pfm_flows.recipe import Recipe
@@ -27,7 +29,8 @@ def write_cards(recipe: Recipe, steps: tables.Steps, again: bool) -> None:
 
 def _parts(recipe: Recipe, steps: tables.Steps, name: str, model: Artifact) -> Iterator[str]:
     stats = model.stats
-    yield "---\nlibrary_name: transformers\ntags: [pfm]\n---"
+    library = "transformers" if FAMILIES[read_architecture(model.path).family].modules else "pfm"
+    yield f"---\nlibrary_name: {library}\ntags: [pfm]\n---"
     yield f"# {tables.escaped(recipe.name)}: {tables.escaped(name)}"
     if "from" in stats:
         yield f"Taken as it is from {tables.escaped(_last_part(stats['from']))}."
@@ -44,13 +47,10 @@ def _parts(recipe: Recipe, steps: tables.Steps, name: str, model: Artifact) -> I
             yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, default_flow_style=None).strip()
         )
         yield "## Compute"
-        compute = {
-            "tokens": f"{stats['tokens']:,}",
-            "steps": f"{stats['steps']:,}",
-            "time": duration(stats["train_seconds"]),
-        }
+        compute: dict[str, str] = {key: f"{stats[key]:,}" for key in ("tokens", "steps") if key in stats}
+        compute["time"] = duration(stats["train_seconds"])
         compute |= {"FLOPs": f"{stats['flops']:.2g}"} if "flops" in stats else {}
-        yield tables.markdown([compute | {key: str(stats[key]) for key in _PLACEMENT}])
+        yield tables.markdown([compute | {key: str(stats[key]) for key in _PLACEMENT if key in stats}])
 
     yield "## Scores"
     about = {

@@ -8,7 +8,7 @@ from typing import Any
 from unittest import mock
 
 from pfm_core import storage
-from pfm_flows.summary import amount
+from pfm_flows.summary import amount, printable
 
 LOSS = "loss.png"  # in a model's folder
 INK = "#2458c5"
@@ -16,16 +16,34 @@ _POINTS = 400
 
 
 @contextmanager
-def picture(content: io.BytesIO, *heights: float) -> Iterator[Any]:
-    """Axes, one above the other, whose drawing is in `content` after the block."""
+def _figure(content: io.BytesIO, width: float, height: float) -> Iterator[Any]:
     with mock.patch.dict(os.environ, MPLCONFIGDIR=str(storage.cache_folder() / "matplotlib")):  # not in ~/.config
         from matplotlib import rc_context
         from matplotlib.figure import Figure
 
     with rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
-        figure = Figure((7.5, sum(heights)), layout="constrained")
-        yield figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
+        yield (figure := Figure((width, height), layout="constrained"))
         figure.savefig(content, format="png", dpi=100)
+
+
+@contextmanager
+def picture(content: io.BytesIO, *heights: float) -> Iterator[Any]:
+    """Axes, one above the other, whose drawing is in `content` after the block."""
+    with _figure(content, 7.5, sum(heights)) as figure:
+        yield figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
+
+
+def attention(tokens: Sequence[str], maps: Mapping[str, Any]) -> bytes:
+    """A panel for each of `maps`, in which a row shows where its token looks."""
+    columns, side = min(4, len(maps)), 1 + max(2, 0.14 * len(tokens))
+    rows, labels = -(-len(maps) // columns), [printable(token)[:20] for token in tokens]
+    with _figure(content := io.BytesIO(), columns * side, rows * side) as figure:
+        for place, (title, weights) in enumerate(maps.items(), 1):
+            axes = figure.add_subplot(rows, columns, place, title=title)
+            axes.imshow(weights**0.5, cmap="Blues", vmin=0, vmax=1)  # the root shows small weights too
+            axes.set_xticks(range(len(tokens)), labels, rotation=90, size=8)
+            axes.set_yticks(range(len(tokens)), labels, size=8)
+    return content.getvalue()
 
 
 def loss_curve(records: Sequence[Mapping[str, Any]]) -> bytes:

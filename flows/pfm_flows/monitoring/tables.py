@@ -64,6 +64,7 @@ def scores_of(steps: Steps) -> Iterator[tuple[str, Any]]:
     for name, step in steps.items():
         stats = step.report()["stats"]
         metrics = {"bits_per_byte": stats["bits_per_byte"]} if stats.get("bits_per_byte") else stats.get("metrics", {})
+        metrics = metrics or {f"held_out_{term}": loss for term, loss in stats.get("held_out", {}).items()}
         yield from ((f"{name.removeprefix('evaluate.')}.{metric}", value) for metric, value in metrics.items())
 
 

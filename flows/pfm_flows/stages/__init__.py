@@ -1,5 +1,6 @@
 """The stages. Each says what it depends on, and runs a part of `pfm_core` on the cluster."""
 
+from pfm_flows.stages.count import Count
 from pfm_flows.stages.dedup import Dedup
 from pfm_flows.stages.evaluate import Evaluate
 from pfm_flows.stages.filter import Filter
@@ -19,7 +20,8 @@ def stages_of(occasion: Occasion) -> list[Stage]:
     recipe = occasion.recipe
     stages: list[Stage] = [Adopt(occasion)]
     if recipe.sources:
-        stages = [stage(occasion) for stage in (Ingest, Filter, Dedup, Tokenizer, Shard, Pretrain)]
+        last = Pretrain if recipe.pretrain.model.sketch().is_neural else Count
+        stages = [stage(occasion) for stage in (Ingest, Filter, Dedup, Tokenizer, Shard, last)]
     stages += [Finetune(occasion, name) for name in recipe.finetune]
     stages += [Evaluate(occasion, name) for name in recipe.evaluate]
     if recipe.promote is not None or recipe.on_new_data == "continue":

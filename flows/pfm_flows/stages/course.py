@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from pfm_core.models import origin
 from pfm_core.models.architecture import Architecture
+from pfm_core.objectives.settings import Objective
 from pfm_core.training import defaults
 from pfm_core.training.schedule import Schedule
 from pfm_core.training.settings import Pretrain
@@ -13,7 +14,8 @@ from pfm_flows.stages.continuation import Continuation, stream_name
 @dataclass(frozen=True)
 class Course:
     architecture: Architecture
-    context: int
+    objective: Objective
+    context: int  # the tokens of text in a sequence
     schedule: Schedule
     phases: dict[int, defaults.BySource]  # by the sequence from which they hold
     sizes: dict[str, int]  # of the streams that the phases name, in tokens
@@ -24,8 +26,18 @@ class Course:
     def first(
         architecture: Architecture, settings: Pretrain, sizes: dict[str, int], weights: defaults.BySource, seed: int
     ) -> "Course":
+        objective = defaults.objective_of(settings, architecture)
+        architecture, context = objective.adapt(architecture), defaults.training_context(settings, architecture)
         schedule, phases = defaults.pretraining_schedule(settings, architecture, sizes, weights)
-        return Course(architecture, defaults.training_context(settings, architecture), schedule, phases, sizes, seed)
+        return Course(architecture, objective, context, schedule, phases, sizes, seed)
+
+    @staticmethod
+    def counting(
+        architecture: Architecture, settings: Pretrain, sizes: dict[str, int], weights: defaults.BySource, seed: int
+    ) -> "Course":
+        schedule, phases = defaults.counting_schedule(settings, architecture, sizes, weights)
+        objective = defaults.objective_of(settings, architecture)
+        return Course(architecture, objective, defaults.COUNTING_CONTEXT, schedule, phases, sizes, seed)
 
     @staticmethod
     def continuing(found: Continuation, settings: Pretrain, weights: defaults.BySource, seed: int) -> "Course":
@@ -35,8 +47,20 @@ class Course:
         sizes = {name: size for name, (source, age) in streams.items() if (size := found.sizes[source][age])}
         mixture = {name: by_age[source][age] for name, (source, age) in streams.items() if name in sizes}
         seed += len(found.lineage.legs)  # or the same old documents would be replayed each time
-        context = defaults.training_context(settings, architecture)
-        return Course(architecture, context, schedule, {0: mixture}, sizes, seed, found)
+        objective, context = (
+            defaults.objective_of(settings, architecture),
+            defaults.training_context(settings, architecture),
+        )
+        return Course(objective.adapt(architecture), objective, context, schedule, {0: mixture}, sizes, seed, found)
+
+    @property
+    def reads_once(self) -> bool:
+        """Whether the model is made from counts of all documents, whatever the budget and the weights."""
+        return self.architecture.family in ("ngram", "glove")
+
+    @property
+    def phases_by_token(self) -> dict[str, defaults.BySource]:
+        return {f"from token {place * self.context}": each for place, each in self.phases.items()}
 
     @property
     def tokens(self) -> int:
@@ -48,6 +72,8 @@ class Course:
 
     @property
     def epochs(self) -> dict[str, float]:
+        if self.reads_once:
+            return {source: 1 for source, size in self.sizes.items() if size}
         by_token = {place * self.context: each for place, each in self.phases.items()}
         epochs = defaults.epochs_per_source(self.tokens, self.sizes, by_token)
         return {source: float(f"{passes:.3g}") for source, passes in epochs.items()}

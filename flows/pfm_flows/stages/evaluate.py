@@ -3,9 +3,11 @@
 from typing import Any
 
 from pfm_core import storage
+from pfm_core.errors import Mistake
 from pfm_core.tasks import TASKS
 from pfm_core.tasks.examples import read_examples
 from pfm_flows.stages.job import Job
+from pfm_flows.stages.pretrain import Adopt
 from pfm_flows.stages.stage import Inputs, Occasion, Output, Stage, file_digest, stage_of_model
 
 
@@ -23,8 +25,14 @@ class Evaluate(Stage):
 
     def check(self, inputs: Inputs) -> None:
         examples = read_examples(self.own.data, self.own)
+        task = TASKS[self.own.task]
         if finetune := self.recipe.finetune.get(self.subject):
-            TASKS[self.own.task].check(examples, read_examples(finetune.train, finetune))
+            task.check(examples, read_examples(finetune.train, finetune))
+            return
+        try:
+            task.refuse(Adopt(self.occasion).outcome())
+        except Mistake as error:
+            raise Mistake(f"{self.name}: {error}") from None
 
     def score(self, job: Job, model: str) -> dict[str, Any]:
         own = self.own.model_copy(update={"data": job.sharing.location(self.own.data)})

@@ -13,14 +13,14 @@ SIGNATURES = 1  # the version of `store_signatures`
 
 def excluded_names(recipe: Recipe) -> tuple[list[str], list[str]]:
     """The ids, and the URLs and domains."""
-    ids, urls, domains = (_entries(f"exclude.{key}", listed) for key, listed in recipe.exclude)
+    ids, urls, domains = (entries(f"exclude.{key}", listed) for key, listed in recipe.exclude)
     for entry in urls + domains:
         if "." not in entry.strip("*."):  # `com` would take a large part of the web
             raise Mistake(f"exclude: '{entry}' is neither a URL nor a domain such as example.org.")
     return ids, urls + domains
 
 
-def _entries(setting: str, listed: list[str] | str) -> list[str]:
+def entries(setting: str, listed: list[str] | str) -> list[str]:
     if isinstance(listed, list):
         return listed
     try:

@@ -9,6 +9,8 @@ from pfm_core.corpus import settings as corpus
 from pfm_core.corpus.readers import READERS
 from pfm_core.errors import Mistake, suggest
 from pfm_core.files import File, content_hashes, find_files
+from pfm_core.models import origin
+from pfm_flows.stages.exclusion import entries
 from pfm_flows.stages.funnel import DocumentStage
 from pfm_flows.stages.job import Call, Job
 from pfm_flows.stages.stage import Inputs, Output, file_digest
@@ -118,7 +120,10 @@ class Filter(DocumentStage):
         if "urls" in rule_sets:
             from pfm_core.corpus.filters.urls import store_list
 
-            lists = {name: store_list(job.store, _entries(listed)) if listed else None for name, listed in _lists(own)}
+            lists = {
+                name: store_list(job.store, entries(f"filter.{name}", listed)) if listed else None
+                for name, listed in _lists(own)
+            }
             lists["field"] = self.recipe.sources[source].url_field
             yield "urls", lists, {"store": job.store, **lists}
         if own.quality and own.quality.model:
@@ -131,6 +136,9 @@ class Filter(DocumentStage):
             call = Call([self.version, *map(content_hashes, examples)], (job.store, *examples), 1)
             [weights] = job.map(train_classifier, [call], "classifiers")
             yield "quality", weights, {"store": job.store, "weights": weights}
+        if own.perplexity:
+            version = digests["the model in filter.perplexity"]
+            yield "perplexity", version, {"model": job.sharing.location(own.perplexity), "version": version}
         if own.function:
             function = _function(own.function)
             yield "function", [storage.digest(function["source"]), function["name"]], function
@@ -138,10 +146,6 @@ class Filter(DocumentStage):
 
 def _lists(own: corpus.Filter) -> list[tuple[str, list[str] | str | None]]:
     return [("block", own.block), ("allow", own.allow)]
-
-
-def _entries(listed: list[str] | str) -> list[str]:
-    return listed if isinstance(listed, list) else storage.read(listed).decode("utf-8-sig").splitlines()
 
 
 def _function(setting: str) -> dict[str, Any]:
@@ -166,6 +170,10 @@ def _file_digests(own: corpus.Filter) -> dict[str, str]:
     digests: dict[str, str] = {}
     for name, url in files.items():
         digests |= file_digest(f"filter.{name}", url) if isinstance(url, str) else {}
+    if own.perplexity:
+        if (found := origin.read_architecture(own.perplexity).family) != "ngram":
+            raise Mistake(f"filter.perplexity: {own.perplexity} is a {found} model, and should be an ngram one.")
+        digests["the model in filter.perplexity"] = origin.pin(own.perplexity, origin.MODEL)[1]
     for name in ("good", "bad") if own.quality and own.quality.good else ():
         assert own.quality
         digests[f"the files in filter.quality.{name}"] = storage.digest(

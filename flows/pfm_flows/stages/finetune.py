@@ -3,11 +3,13 @@
 from typing import Any
 
 from pfm_core import storage
+from pfm_core.errors import Mistake
 from pfm_core.models.origin import read_architecture
 from pfm_core.tasks import TASKS
 from pfm_core.tasks.examples import read_examples
 from pfm_core.training.defaults import finetuning_schedule
 from pfm_flows.stages.job import Job
+from pfm_flows.stages.pretrain import Adopt
 from pfm_flows.stages.stage import Inputs, Occasion, Output, Stage, file_digest, stage_of_model
 
 _DECIDING = {"task", "columns", "header", "epochs", "batch_size"}
@@ -33,6 +35,8 @@ class Finetune(Stage):
         return file_digest(f"{self.name}.train", self.own.train)
 
     def check(self, inputs: Inputs) -> None:
+        if Adopt(self.occasion).sketch().network == "ngram":
+            raise Mistake(f"{self.name}: an n-gram model has no weights to finetune.")
         examples = read_examples(self.own.train, self.own)
         TASKS[self.own.task].check(examples, examples)
 

@@ -78,19 +78,22 @@ class Job:
 
     def score(self, function: str, *arguments: Any) -> Any:
         """Call `module:function` with a GPU or a node's CPUs, and show the progress that it reports."""
-        resources, beacon = self.cluster.resources(), Beacon(f"{self.folder}/progress.json")
-        cpus, shown = min(resources.cpus.values()), None
+        resources = self.cluster.resources()
+        cpus = min(resources.cpus.values())
+        return self.watch(_score, cpus, function, *arguments, cpus=cpus, gpus=int(bool(resources.gpus)), unit="texts")
+
+    def watch(self, function: Callable[..., Any], *arguments: Any, cpus: int, gpus: int = 0, unit: str) -> Any:
+        """Call `function` on one node, with a last argument to which it reports its progress."""
+        beacon, shown = Beacon(f"{self.folder}/progress.json"), None
         storage.remove(beacon.url)
-        scored = self.cluster.submit(
-            _score, cpus, function, *arguments, beacon, num_cpus=cpus, num_gpus=int(bool(resources.gpus))
-        )
+        result = self.cluster.submit(function, *arguments, beacon, num_cpus=cpus, num_gpus=gpus)
         self.terminal.note("starting workers")
-        work = scored.future()
+        work = result.future()
         while not wait([work], _BEACON_SECONDS / 2).done:
             if (progress := storage.read_json(beacon.url)) and progress != shown:
-                self.terminal.progress(**(shown := progress), unit="texts")
+                self.terminal.progress(**(shown := progress), unit=unit)
         storage.remove(beacon.url)
-        return self.cluster.get(scored)
+        return self.cluster.get(result)
 
     def train(self, function: str, usual_workers: int | None, **arguments: Any) -> Output:
         """Run a training function of `pfm_core` on Ray, to its end."""

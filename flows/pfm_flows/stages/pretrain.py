@@ -9,6 +9,7 @@ from typing import Any
 from pfm_core import storage
 from pfm_core.errors import Mistake
 from pfm_core.models import origin
+from pfm_core.models.architecture import Architecture
 from pfm_core.models.settings import SIZES
 from pfm_core.pieces import read_table
 from pfm_core.redaction import redacted
@@ -42,6 +43,16 @@ class Adopt(Stage):
     def outside_inputs(self) -> dict[str, str]:
         return {"the model in pretrain.from": self.pinned[1]} if self.recipe.pretrain.origin else {}
 
+    def sketch(self) -> Architecture:
+        """The model, in all that doesn't depend on the corpus."""
+        settings = self.recipe.pretrain
+        return origin.read_architecture(self.pinned[0]) if settings.origin else settings.model.sketch()
+
+    def outcome(self) -> Architecture:
+        """A sketch of the model that the stage leaves."""
+        own = self.sketch()
+        return defaults.objective_of(self.recipe.pretrain, own).adapt(own) if self.recipe.sources else own
+
     def forecast(self, inputs: Inputs) -> dict[str, Any]:
         return {"from": redacted(self.pinned[0])}
 
@@ -56,31 +67,42 @@ class Adopt(Stage):
 
 
 class Pretrain(Adopt):
-    version = 2
+    version = 3
     needs = ("shard", "tokenizer")
 
     @property
     def weights(self) -> dict[str, float]:
         return {name: source.weight for name, source in self.recipe.sources.items()}
 
-    def _sizes(self, inputs: Inputs) -> dict[str, int]:
+    def sizes(self, inputs: Inputs) -> dict[str, int]:
         """Each source's tokens, with the start token of each document; estimated until there are shards."""
         if "shard" not in inputs:
             return {name: size // _BYTES_PER_TOKEN + 1 for name, size in estimated_bytes(self.listing).items()}
         return {name: each["tokens"] + each["documents_out"] for name, each in inputs["shard"].stats["sources"].items()}
 
     def course(self, inputs: Inputs) -> Course:
-        settings, sizes = self.recipe.pretrain, self._sizes(inputs)
+        settings, sizes = self.recipe.pretrain, self.sizes(inputs)
         if self.recipe.on_new_data == "continue" and "shard" in inputs:
             production = self.occasion.production
             if found := Continuation.find(production, inputs["shard"], lambda base: self._suits(base, inputs)):
                 return Course.continuing(found, settings, self.weights, self.recipe.seed)
-        if settings.origin:
-            architecture = origin.read_architecture(self.pinned[0])
-        else:
-            made = inputs["tokenizer"].stats if "tokenizer" in inputs else Tokenizer(self.occasion).settings(inputs)
-            architecture = defaults.new_architecture(settings, sum(sizes.values()), made.get("vocab_size", 32768))
+        architecture = self.sketch() if settings.origin else self.new_architecture(inputs)
+        if not architecture.is_neural:
+            raise Mistake(f"pretrain.from: a {architecture.family} model cannot be trained on. Make a new one.")
         return Course.first(architecture, settings, sizes, self.weights, self.recipe.seed)
+
+    def new_architecture(self, inputs: Inputs) -> Architecture:
+        made = inputs["tokenizer"].stats if "tokenizer" in inputs else Tokenizer(self.occasion).settings(inputs)
+        corpus_tokens = sum(self.sizes(inputs).values())
+        return defaults.new_architecture(self.recipe.pretrain, corpus_tokens, made.get("vocab_size", 32768))
+
+    def check_tokenizer(self, course: Course) -> None:
+        """One that we train has all that the family needs."""
+        if (stage := Tokenizer(self.occasion)).borrowed:
+            try:
+                course.objective.check(course.architecture, origin.read_tokenizer(stage.pinned[0]))
+            except ValueError as error:
+                raise Mistake(f"The tokenizer of {redacted(stage.borrowed)} cannot serve: {error}.") from None
 
     def _suits(self, base: Artifact, inputs: Inputs) -> bool:
         """Whether the recipe still asks for that model's tokenizer, shape and starting point."""
@@ -90,21 +112,24 @@ class Pretrain(Adopt):
         shape, vocab_size = self.recipe.pretrain.model, inputs["tokenizer"].stats["vocab_size"]
         for size in [shape.size] if shape.size else SIZES:  # by default it grows with the corpus
             with suppress(ValueError):
-                asked = json.loads(json.dumps(asdict(shape.architecture(size, vocab_size))))
-                if asked == base.identity["settings"]["model"]:
+                own = shape.architecture(size, vocab_size)
+                asked = self.recipe.pretrain.objective.settled(own).adapt(own).choices()
+                if json.loads(json.dumps(asked)) == base.identity["settings"]["model"]:
                     return True
         return bool(self.recipe.pretrain.origin)
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
         course = self.course(inputs)
+        context = course.context + course.objective.method.added
         rates = ("optimizer", "learning_rate", "relative_rates", "weight_decay", "warmup_steps")
         return {
-            "model": asdict(course.architecture) | {"context": course.context},
+            "model": course.architecture.choices() | {"context": context},
+            "objective": course.objective.model_dump(exclude_none=True),
             "tokens": course.tokens,
-            "batch_tokens": course.schedule.batch_size * course.context,
+            "batch_tokens": course.schedule.batch_size * context,
             **{name: getattr(course.schedule, name) for name in rates},
             "schedule": self.recipe.pretrain.schedule,
-            "phases": {f"from token {place * course.context}": each for place, each in course.phases.items()},
+            "phases": course.phases_by_token,
             "seed": course.seed,
         } | ({"continues": course.continuation.base.digest[:16]} if course.continuation else {})
 
@@ -142,14 +167,14 @@ class Pretrain(Adopt):
             costs = {"placement": str(error)}
         return {key: value for key, value in shown.items() if key not in ("phases", "relative_rates")} | {
             "steps": course.schedule.steps,
-            "parameters": course.architecture.matrix_parameters + course.architecture.input_parameters,
+            "parameters": course.architecture.parameters,
             "epochs": course.epochs,
             **costs,
             "estimated": None if "shard" in inputs else "from the sizes of the files",
         }
 
     def check(self, inputs: Inputs) -> None:
-        course = self.course(inputs)
+        self.check_tokenizer(course := self.course(inputs))
         try:
             self._costs(course)
         except Mistake as error:
@@ -172,7 +197,7 @@ class Pretrain(Adopt):
         settings, course = self.recipe.pretrain, self.course(job.inputs)
         self.listing.freeze(self.recipe, key_of(job.identity))
         Trunk.of(job.identity, course.schedule, course.phases).record(job.folder)
-        lineage = self._lineage(job, course)
+        lineage = self.lineage(job, course)
         lineage.write(job.folder)
         if course.continuation:
             start = course.continuation.base.path
@@ -183,6 +208,7 @@ class Pretrain(Adopt):
             usual_workers=None,
             start=start,
             architecture=None if settings.origin or course.continuation else course.architecture,
+            objective=course.objective,
             foreign=bool(settings.origin),
             store=job.store,
             row_groups=job.store.url(lineage.legs[-1].listing),
@@ -197,10 +223,16 @@ class Pretrain(Adopt):
         output.stats.update(epochs=course.epochs, flops=course.flops, continued_from=lineage.base)
         return output
 
-    def _lineage(self, job: Job, course: Course) -> Lineage:
+    def stored_listing(self, inputs: Inputs, course: Course) -> str:
+        """The table of row groups, by the streams that the course's phases name."""
+        listing = read_table(f"{inputs['shard'].path}/row_groups.parquet")
+        return self.workspace.store.put(
+            "listings", course.continuation.relabelled(listing) if course.continuation else listing
+        )
+
+    def lineage(self, job: Job, course: Course) -> Lineage:
         shards, found, schedule = job.inputs["shard"].path, course.continuation, course.schedule
-        listing = read_table(f"{shards}/row_groups.parquet")
-        stored = job.store.put("listings", found.relabelled(listing) if found else listing)
+        stored = self.stored_listing(job.inputs, course)
         phases = [(place, dict(weights)) for place, weights in course.phases.items()]
         folder, tokenizer = map(self.workspace.folder_of, (job.folder, job.inputs["tokenizer"].path))
         leg = Leg(folder, stored, phases, course.context, course.seed, schedule.batch_size, schedule.steps, [])

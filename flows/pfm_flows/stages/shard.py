@@ -45,6 +45,7 @@ class Shard(Stage):
         stats["tokens"] = sum(tokens.values())
         for source, length in tokens.items():
             stats["sources"][source]["tokens"] = length
+            stats["sources"][source]["bytes_per_token"] = round(stats["sources"][source]["bytes"] / max(1, length), 2)
         tables = {
             "row_groups.parquet": pa.Table.from_pylist(row_groups),
             "held_out.parquet": _held_out(job.store, receipts),

@@ -19,6 +19,8 @@ from pfm_flows.workspace import Artifact
 SAMPLE_BYTES_PER_TOKEN = 2000  # of the vocabulary
 _SAMPLE_BYTES = 200 << 20
 _SAMPLE_PIECES = 128  # of each source
+_MEASURED_CHARACTERS = 1 << 20  # of each source
+_MOST_WORDS = 400_000
 _DEFAULT_SIZES = ((1e10, 32768), (1e9, 16384), (3e7, 8192), (1e6, 4096), (0, 1024))  # from so many bytes on
 
 
@@ -33,6 +35,7 @@ def estimated_bytes(listing: Listing) -> dict[str, int]:
 
 class Tokenizer(Stage):
     name = "tokenizer"
+    version = 2
 
     @property
     def needs(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -56,7 +59,7 @@ class Tokenizer(Stage):
             if continuing
             else self.workspace.last_used(self.recipe.name, self.name)
         )
-        asked = self.recipe.tokenizer.model_dump(exclude_none=True)
+        asked = self.recipe.tokenizer_in_force()
         return last if last and asked.items() <= last.identity["settings"].items() else None
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
@@ -64,7 +67,10 @@ class Tokenizer(Stage):
             return {}
         corpus = inputs["dedup"].stats["bytes"] if "dedup" in inputs else sum(estimated_bytes(self.listing).values())
         default = next(size for least, size in _DEFAULT_SIZES if corpus >= least)
-        return {"kind": self.recipe.tokenizer.kind, "vocab_size": self.recipe.tokenizer.vocab_size or default}
+        settings = self.recipe.tokenizer_in_force()
+        if settings["kind"] == "word":  # a model without a softmax can afford every word that is not rare
+            default = 2 * default if self.recipe.pretrain.model.sketch().is_neural else _MOST_WORDS
+        return {"vocab_size": default} | settings
 
     def outside_inputs(self) -> dict[str, str]:
         return {"the tokenizer in `from`": self.pinned[1]} if self.borrowed else {}
@@ -80,25 +86,27 @@ class Tokenizer(Stage):
     def run(self, job: Job) -> Output:
         if self.borrowed:
             tokenizer = origin.read_tokenizer(self.pinned[0])
-            files, size = tokenizer.files(), tokenizer.vocab_size
+            files, stats = tokenizer.files(), {"vocab_size": tokenizer.vocab_size}
         else:
-            files, size = self._train(job)
-        return Output.of_folder(storage.write_folder(job.folder, files), {"vocab_size": size})
+            files, stats = self._train(job)
+        return Output.of_folder(storage.write_folder(job.folder, files), stats)
 
-    def _train(self, job: Job) -> tuple[dict[str, bytes], int]:
+    def _train(self, job: Job) -> tuple[dict[str, bytes], dict[str, Any]]:
         from pfm_core.corpus.splits import training_passages
 
-        wanted = self.settings(job.inputs)["vocab_size"]
-        shares = _sample(job.inputs["dedup"].pieces(), min(SAMPLE_BYTES_PER_TOKEN * wanted, _SAMPLE_BYTES))
-        job.terminal.note(f"learning {wanted:,} tokens")
+        settings = self.settings(job.inputs)
+        wanted = settings["vocab_size"]
+        shares = list(_sample(job.inputs["dedup"].pieces(), min(SAMPLE_BYTES_PER_TOKEN * wanted, _SAMPLE_BYTES)))
+        job.terminal.note(f"learning up to {wanted:,} tokens")
         passages = [job.cluster.submit(training_passages, job.store, piece, share) for piece, share in shares]
-        files, size = job.cluster.get(job.cluster.submit(_learn, passages, wanted))
-        if size < wanted and self.recipe.tokenizer.vocab_size:
+        sources = [piece.source for piece, _ in shares]
+        files, stats = job.cluster.get(job.cluster.submit(_learn, passages, sources, settings))
+        if stats["vocab_size"] < wanted and self.recipe.tokenizer.vocab_size and settings["kind"] != "word":
             raise Mistake(
                 f"tokenizer.vocab_size: {wanted} is too large for this corpus, which gives a vocabulary of "
-                f"{size}. Lower it, leave it out, or add more text."
+                f"{stats['vocab_size']}. Lower it, leave it out, or add more text."
             )
-        return files, size
+        return files, stats
 
 
 def _sample(pieces: Sequence[Piece], budget: int) -> Iterator[tuple[Piece, float]]:
@@ -114,10 +122,20 @@ def _sample(pieces: Sequence[Piece], budget: int) -> Iterator[tuple[Piece, float
         yield from ((piece, share) for piece in chosen)
 
 
-def _learn(passages: list[list[str]], vocab_size: int) -> tuple[dict[str, bytes], int]:
-    from pfm_tokenizers import train_bpe
+def _learn(
+    passages: list[list[str]], sources: list[str], settings: dict[str, Any]
+) -> tuple[dict[str, bytes], dict[str, Any]]:
+    """`passages` has a list for each of `sources`."""
+    import pyarrow as pa
+
+    from pfm_tokenizers import train_tokenizer
 
     if not any(text.strip() for text in itertools.chain(*passages)):
         raise Mistake("The corpus is empty: no text is left to train the tokenizer on.")
-    tokenizer = train_bpe(itertools.chain(*passages), vocab_size)
-    return tokenizer.files(), tokenizer.vocab_size
+    tokenizer, ratios = train_tokenizer(itertools.chain(*passages), **settings), {}
+    for source in dict.fromkeys(sources):
+        texts = [text for some, name in zip(passages, sources, strict=True) if name == source for text in some]
+        texts = texts[:: sum(map(len, texts)) // _MEASURED_CHARACTERS + 1]
+        if tokens := len(tokenizer.encode_column(pa.array(texts, pa.large_string())).values):
+            ratios[source] = round(len("".join(texts).encode()) / tokens, 2)
+    return tokenizer.files(), {"vocab_size": tokenizer.vocab_size, "bytes_per_token": ratios}

@@ -66,6 +66,7 @@ RULE_SETS = {
         _spaced("fineweb_list", "line_breaks", "over", 0.3),
     ],
     "quality": [Rule("quality", "quality", "under", 0.5)],
+    "perplexity": [Rule("perplexity", "perplexity", "over", 2000)],
     "function": [Rule("function", "function", "under", 1)],
 }
 RULES = {rule.reason: rule for rules in RULE_SETS.values() for rule in rules}

@@ -1,11 +1,14 @@
-"""Llama (Touvron et al., 2023): rotary positions, RMSNorm, SwiGLU and grouped keys."""
+"""Llama (Touvron et al., 2023): rotary positions, RMSNorm, SwiGLU and grouped keys. Also its near relatives."""
 
-from pfm_core.models.families.family import Family
+from dataclasses import replace
+
+from pfm_core.models.families.family import Family, classes
+from pfm_core.models.families.gpt import DECODER_HEADS
 
 LLAMA = Family(
     name="llama",
-    classes=("LlamaForCausalLM", "LlamaForSequenceClassification"),
     traits={},
+    classes=classes("Llama", next="ForCausalLM"),
     config={
         "vocab_size": "vocab_size",
         "num_hidden_layers": "layers",
@@ -34,4 +37,40 @@ LLAMA = Family(
         "layers.#.mlp.down_proj": "blocks.#.mlp.out",
         "norm": "norm",
     },
+    heads=DECODER_HEADS,
+)
+
+# Yang et al., 2025
+QWEN3 = replace(
+    LLAMA,
+    name="qwen3",
+    traits={"qk_norm": True},
+    classes=classes("Qwen3", next="ForCausalLM"),
+    fixed={"hidden_act": "silu", "attention_bias": False, "use_sliding_window": False},
+    defaults={"head_dim": 128},
+    modules={
+        **LLAMA.modules,
+        "layers.#.self_attn.q_norm": "blocks.#.attention.query_norm",
+        "layers.#.self_attn.k_norm": "blocks.#.attention.key_norm",
+    },
+)
+
+QWEN2 = replace(
+    LLAMA,
+    name="qwen2",
+    traits={"qkv_bias": True},
+    new=False,  # `AutoTokenizer` would read any tokenizer in its folder as Qwen's own
+    classes=classes("Qwen2", next="ForCausalLM"),
+    fixed={"hidden_act": "silu", "use_sliding_window": False},
+)
+
+MISTRAL = replace(
+    LLAMA,
+    name="mistral",
+    traits={"window": 4095},
+    classes=classes("Mistral", next="ForCausalLM"),
+    fixed={"hidden_act": "silu"},
+    defaults={"sliding_window": 4096},  # which counts the query's own token
+    read=lambda config: {"window": config["sliding_window"] and config["sliding_window"] - 1},
+    write=lambda own: {"sliding_window": own.window and own.window + 1},
 )
