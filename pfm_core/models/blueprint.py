@@ -1,16 +1,15 @@
 """A model whose weights are made or read one at a time, so that under ZeRO 3 no rank needs them all."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-import xxhash
 from torch import Tensor, nn
 
 from pfm_core.models.architecture import Architecture
 from pfm_core.models.elmo import Elmo
 from pfm_core.models.encoder_decoder import EncoderDecoder
+from pfm_core.models.initial import initial_weight
 from pfm_core.models.model import Model
 from pfm_core.models.relative import TransformerXL, XLNet
 from pfm_core.models.shallow import FeedForward, WordVectors
@@ -59,16 +58,5 @@ def parameter_shapes(architecture: Architecture) -> dict[str, torch.Size]:
 
 
 def initial_weights(module: nn.Module, architecture: Architecture, seed: int) -> Weights:
-    """Blocks start as the identity, since what writes to the residual stream is zero. So does a classifier's head."""
     shapes = shapes_of(module)
-
-    def weights(name: str) -> Tensor:
-        if len(shape := shapes[name]) == 1:
-            return torch.full(shape, float(name.endswith(".weight")))
-        if name.endswith(".out.weight") or (name == "head.weight" and architecture.labels):
-            return torch.zeros(shape)
-        std = architecture.embedding_scale if name.endswith("embedding.weight") else 0.4 / math.sqrt(shape[1])
-        generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(f"{seed} {name}".encode()))
-        return torch.empty(shape).normal_(std=std, generator=generator)
-
-    return weights
+    return lambda name: initial_weight(name, shapes[name], architecture, seed)

@@ -47,7 +47,7 @@ class SpanBoundary(Pretraining):
                 Dense(2 * own.width + offset_width, own.width, "gelu", True, norm(own)),
                 Dense(own.width, own.token_width, "gelu", True, norm(own, own.token_width)),
             )
-        self.initialise(self.helper)
+        self.initialise(self.helper, own)
 
     def counts(self, batch: Rows) -> dict[str, int]:
         return dict.fromkeys(("masked", "boundary"), given(batch.targets))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from pfm_core.models.architecture import Architecture
 from pfm_core.models.blueprint import initial_weights
 from pfm_core.models.model import Model
 from pfm_core.objectives.prediction import Prediction
@@ -22,9 +23,9 @@ class Pretraining(Prediction):
         objective: Pretraining = pkgutil.resolve_name(f"{__package__}.{series.settings.method.loss}")(model, series)
         return objective
 
-    def initialise(self, helper: nn.Module) -> None:
+    def initialise(self, helper: nn.Module, architecture: Architecture) -> None:
         """Give a module on the meta device the weights of a new model."""
-        weights = initial_weights(helper, self.model.architecture, self.series.seed + 1)
+        weights = initial_weights(helper, architecture, self.series.seed + 1)
         helper.load_state_dict({name: weights(name) for name, _ in helper.named_parameters()}, False, assign=True)
 
     def order(self, places: Sequence[int]) -> Sequence[int]:

@@ -27,7 +27,7 @@ class ReplacedTokens(Pretraining):
         small = replace(own, output="masked", width=heads * own.head_width, embedding_width=own.token_width, **shape)  # type: ignore[arg-type]
         with torch.device("meta"):
             self.generator = Transformer(small, model.tokenizer)
-        self.initialise(self.generator)
+        self.initialise(self.generator, small)
         for name in ("embedding", "position_embedding", "segment_embedding"):
             getattr(self.generator, name).weight = getattr(model, name).weight
         self.generator.tie()

@@ -33,11 +33,15 @@ def _rounded(number: float) -> float:
 def _rates(optimizer: str, architecture: Architecture) -> dict[str, float]:
     """For a new model. Muon's steps have the same spectral norm at any width, so its rate stays."""
     narrower = _TUNED_WIDTH / architecture.width
+    # An embedding that is also the head gets a noisy gradient if few tokens are targets.
+    is_noisy = architecture.tied and architecture.output != "next"
+    embedding = architecture.embedding_scale / (10 if is_noisy else 3)
     return {
         "matrix": 0.02 if optimizer == "muon" else _rounded(3e-3 * narrower**0.75),
-        "embedding": architecture.embedding_scale / 3,
+        "embedding": embedding,
+        "position": embedding / (12 if is_noisy else 1),  # or the waves that it starts with would not last
         "head": 0.006 * narrower**0.5,
-        "vector": 0.02 * narrower**0.5,
+        "vector": (0.005 if is_noisy else 0.02) * narrower**0.5,
     }
 
 
@@ -183,7 +187,7 @@ def _relative(rates: Mapping[str, float]) -> dict[str, float]:
 def _relative_when_trained(optimizer: str, architecture: Architecture) -> dict[str, float]:
     """Everything outside Muon gets AdamW's one rate."""
     ratio = _rates("adamw", architecture)["matrix"] / _rates(optimizer, architecture)["matrix"]
-    return dict.fromkeys(("embedding", "head", "vector"), _rounded(ratio))
+    return dict.fromkeys(("embedding", "position", "head", "vector"), _rounded(ratio))
 
 
 def scaled_to(schedule: Schedule, blueprint: "Blueprint") -> Schedule:

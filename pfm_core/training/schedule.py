@@ -16,7 +16,7 @@ class Schedule:
     weight_decay: float
     warmup_steps: int
     decay: float | None  # the share of the steps over which the rate falls in a line; None is a cosine
-    relative_rates: Mapping[str, float] = field(default_factory=dict)  # of `embedding`, `head` and `vector`
+    relative_rates: Mapping[str, float] = field(default_factory=dict)  # of the other roles in `roles_of`
     clip: float = 1.0
     pretraining: bool = False  # only there are batches large and alike, so that an outlier means a fault
     changes: tuple[int, ...] = ()  # the steps at which other data begins

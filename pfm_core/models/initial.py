@@ -1,0 +1,45 @@
+"""A new model's weights. Each depends only on the seed and its name."""
+
+import math
+import re
+
+import torch
+import xxhash
+from torch import Tensor
+
+from pfm_core.models.architecture import Architecture
+
+
+def initial_weight(name: str, shape: torch.Size, architecture: Architecture, seed: int) -> Tensor:
+    """Blocks start as the identity, since what writes to the residual stream is zero. So does a classifier's head."""
+    if len(shape) == 1:
+        return torch.full(shape, float(name.endswith(".weight")))
+    if name.endswith(".out.weight") or (name == "head.weight" and architecture.labels):
+        return torch.zeros(shape)
+    std = architecture.embedding_scale if name.endswith("embedding.weight") else 0.4 / math.sqrt(shape[1])
+    generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(f"{seed} {name}".encode()))
+    weight = torch.empty(shape).normal_(std=std, generator=generator)
+    if architecture.positions == "learned" and (name.startswith("encoder.") or not architecture.causal):
+        _aim_at_neighbours(name.removeprefix("encoder."), weight, architecture)
+    return weight
+
+
+def _aim_at_neighbours(name: str, weight: Tensor, architecture: Architecture) -> None:
+    """Make two heads of each layer look at the tokens on either side, by waves in the positions' first channels.
+
+    A mask says nothing but where it stands. Left to find its neighbours through random positions, an encoder
+    predicts only the tokens' frequencies for a long time.
+    """
+    waves, heads = min(architecture.head_width, architecture.token_width // 2) // 2, min(2, architecture.heads)
+    frequencies = 2 * torch.linspace(0.1, 1, waves) ** 1.3  # unevenly spaced, so that no distance repeats another
+    if name == "position_embedding.weight":
+        angles = torch.arange(len(weight))[:, None] * frequencies
+        weight.zero_()[:, : 2 * waves] = 2 * architecture.embedding_scale * torch.cat([angles.sin(), angles.cos()], 1)
+    elif name == "projection.weight":
+        weight[: 2 * waves] = torch.eye(2 * waves, weight.shape[1])
+    elif found := re.fullmatch(r"blocks\.(\d+)\.attention\.(query|key)\.weight", name):
+        for head in range(heads):
+            turn = frequencies * (-1) ** (head + int(found[1])) * (found[2] == "key")
+            cos, sin = turn.cos().diag(), turn.sin().diag()
+            rows = weight[head * architecture.head_width :][: 2 * waves]
+            rows[:, : 2 * waves] = torch.cat([torch.cat([cos, sin], 1), torch.cat([-sin, cos], 1)])
