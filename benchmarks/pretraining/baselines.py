@@ -94,6 +94,13 @@ def train(name, architecture, batches, rate, device, bf16, attention, compiled):
 
 def trainer_rate(architecture, ids, device, bf16, attention, compiled):
     """Tokens per second of `transformers.Trainer`, over the second half of the steps in `ids`."""
+    examples = [{"input_ids": row, "labels": row} for row in ids.flatten(0, 1)]
+    model = HuggingFace(architecture, attention).model
+    return ids[0].numel() * trainer_steps(model, examples, None, ids.shape[1], device, bf16, compiled)
+
+
+def trainer_steps(model, examples, collator, batch_size, device, bf16, compiled):
+    """Steps per second, over the second half of a pass."""
     times = []
 
     class Clock(transformers.TrainerCallback):
@@ -104,8 +111,8 @@ def trainer_rate(architecture, ids, device, bf16, attention, compiled):
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
             folder,
-            max_steps=len(ids),
-            per_device_train_batch_size=ids.shape[1],
+            max_steps=len(examples) // batch_size,
+            per_device_train_batch_size=batch_size,
             optim="adamw_torch_fused",
             bf16=bf16,
             torch_compile=compiled,
@@ -114,10 +121,8 @@ def trainer_rate(architecture, ids, device, bf16, attention, compiled):
             logging_strategy="no",
             disable_tqdm=True,
         )
-        examples = [{"input_ids": row, "labels": row} for row in ids.flatten(0, 1)]
-        model = HuggingFace(architecture, attention).model
-        trainer = transformers.Trainer(model, arguments, train_dataset=examples, callbacks=[Clock()])
+        trainer = transformers.Trainer(model, arguments, collator, examples, callbacks=[Clock()])
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
     half = len(times) // 2
-    return (len(times) - 1 - half) * ids[0].numel() / (times[-1] - times[half])
+    return (len(times) - 1 - half) / (times[-1] - times[half])

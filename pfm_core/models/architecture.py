@@ -144,4 +144,4 @@ class Architecture:
 
 def rows_of_logits(outputs: int, on_gpu: bool) -> int:
     """How many positions' logits the loss holds at a time."""
-    return max(256, (1 << 28 if on_gpu else 1 << 21) // outputs)
+    return max(512, (1 << 28 if on_gpu else 1 << 21) // outputs)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pfm_core.models.architecture import Architecture
+from pfm_core.models.lstm import ProjectedLSTM
 from pfm_core.models.model import Model
 from pfm_core.shards.packing import Array, Rows
 from pfm_tokenizers import Tokenizer
@@ -30,22 +31,6 @@ class Highway(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         changed, gate = super().forward(x).chunk(2, -1)
         return torch.lerp(x, changed.relu(), (gate - 2).sigmoid())  # at first, it mostly passes its input on
-
-
-class ProjectedLSTM(nn.Module):
-    """`nn.LSTM` keeps references to its weights, which ZeRO replaces, so we call its kernel."""
-
-    def __init__(self, width: int, cells: int) -> None:
-        super().__init__()
-        self.input, self.hidden = (nn.Parameter(torch.zeros(4 * cells, width)) for _ in range(2))
-        self.bias, self.projection = nn.Parameter(torch.zeros(4 * cells)), nn.Parameter(torch.zeros(width, cells))
-
-    def forward(self, x: Tensor, sizes: Tensor) -> Tensor:
-        """Takes and gives the data of a `PackedSequence`."""
-        initial = [x.new_zeros(1, int(sizes[0]), size) for size in self.projection.shape]
-        remember = x.new_tensor([0, 1, 0, 0]).repeat_interleave(len(self.bias) // 4)  # the forget gate starts open
-        weights = [self.input, self.hidden, self.bias, remember, self.projection]
-        return torch.lstm(x, sizes, initial, weights, True, 1, 0.0, self.training, False)[0]
 
 
 class Elmo(Model):
@@ -93,7 +78,7 @@ class Elmo(Model):
         words = self.word_vectors(distinct).index_select(0, self.tensor(which))
         positions, documents = rows.positions().ravel(), rows.starts.ravel().cumsum() - 1
         lengths = np.bincount(documents)[documents]
-        sizes = torch.from_numpy(np.bincount(positions))
+        sizes = np.bincount(positions).tolist()
 
         def read(lstms: nn.ModuleList, times: Array) -> list[Tensor]:
             order = np.lexsort((documents, -lengths, times))  # of a `PackedSequence`

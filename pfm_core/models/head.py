@@ -26,20 +26,19 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(context: Any, kernel: Any, targets: Tensor, states: Tensor, *parameters: Tensor) -> Tensor:
         weight, bias = [*(each.detach() for each in parameters), None][:2]
         rows = rows_of_logits(len(parameters[0]), states.is_cuda)
-        losses, for_states, sums = [], [], [torch.zeros_like(each, dtype=torch.float32) for each in parameters]
+        losses, for_states, sums = [], [], list[Tensor]()
         for some, theirs in zip(states.detach().split(rows), targets.split(rows), strict=True):
             loss, for_some, *parts = kernel(some, weight, bias, theirs)
             losses.append(loss)
             for_states.append(for_some)
-            for total, part in zip(sums, parts, strict=True):
-                total += part
+            sums = [total.float().add_(part) for total, part in zip(sums, parts, strict=True)] if sums else parts
         context.save_for_backward(torch.cat(for_states), *sums)
         return torch.stack(losses).sum()
 
     @staticmethod
     def backward(context: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         gradients = context.saved_tensors
-        return None, None, *((each.float() * scale).to(gradients[0].dtype) for each in gradients)
+        return None, None, *((each * scale).to(gradients[0].dtype) for each in gradients)
 
 
 class Head(nn.Linear):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from pfm_core.devices import send
 from pfm_core.models.architecture import Architecture
-from pfm_core.models.attention import KVCache, Layout, distances
+from pfm_core.models.attention import KVCache, Layout
 from pfm_core.models.layers import Block, norm
 from pfm_core.models.model import Model, Reader
 from pfm_core.shards.packing import Rows
@@ -52,8 +52,10 @@ class Transformer(Model):
         kinds = list(map(own.is_local, range(own.layers)))
         layouts = {local: Layout.of(x, positions, own, cache, local) for local in set(kinds)}
         if self.position_bias:
-            buckets = _buckets(distances(ids.shape[1], cache.length if cache else 0, x.device), own.causal)
-            layouts[False] = layouts[False].biased(self.position_bias(buckets).permute(2, 0, 1).contiguous())
+            seen = ids.shape[1] + (cache.length if cache else 0)
+            # Each distance is looked up once. A query's row is a stretch of them.
+            buckets = _buckets(torch.arange(seen - 1, -ids.shape[1], -1, device=x.device), own.causal)
+            layouts[False] = layouts[False].biased(self.position_bias(buckets).T.contiguous().unfold(1, seen, 1).flip(1))
         for layer, local in enumerate(kinds):
             x = self.blocks[layer % len(self.blocks)](x, layouts[local], across)
         if cache:

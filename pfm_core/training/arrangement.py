@@ -43,7 +43,9 @@ class Workload:
 
     @property
     def _best_tokens(self) -> int:
-        return _GPU_TOKENS if self.hardware.gpus else _CORE_TOKENS * max(2, self.hardware.cores // self.local_workers)
+        # With few targets, or an LSTM's many small steps, what each micro-batch costs weighs more.
+        per_core = _CORE_TOKENS * (1 if self.architecture.output in ("next", "labels") else 4)
+        return _GPU_TOKENS if self.hardware.gpus else per_core * max(2, self.hardware.cores // self.local_workers)
 
     @property
     def flops(self) -> float:

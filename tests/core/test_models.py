@@ -130,23 +130,22 @@ def test_transformer_xl_equals_reading_one_segment_after_another():
     )
 
 
-@torch.no_grad()
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
 def test_elmo_equals_torch_lstms_and_spells_new_words():
     model = model_of("elmo")
     [ids] = model.inputs(["The zebra greets a zebu."])
     assert len(set(ids)) == 8
     onward, backward = model.directions(Rows.of(np.array([ids])))
+    gates = torch.arange(512).view(4, -1)[[0, 1, 3, 2]].flatten()  # in torch's order
     for layers, lstms, turn in ((onward, model.onward, lambda x: x), (backward, model.backward, lambda x: x.flip(0))):
-        x = turn(model.word_vectors(np.array(ids)))
-        for depth, ours in enumerate(lstms):
-            lstm = torch.nn.LSTM(32, 128, proj_size=32)
-            forget = (torch.arange(512) // 128 == 1).float()
-            for theirs, value in zip(
-                lstm.parameters(), [ours.input, ours.hidden, ours.bias, forget, ours.projection], strict=True
-            ):
-                theirs.copy_(value)
-            x = lstm(x)[0] + depth * x
-        torch.testing.assert_close(turn(x), layers[-1], atol=1e-4, rtol=1e-4)
+        x, lstm = turn(model.word_vectors(np.array(ids))), torch.nn.LSTM(32, 128, proj_size=32)
+        for depth, own in enumerate(lstms):
+            weights = [own.input[gates], own.hidden[gates], own.bias[gates], 1.0 * (gates // 128 == 1), own.projection]
+            x = torch.func.functional_call(lstm, dict(zip(lstm.state_dict(), weights, strict=True)), x)[0] + depth * x
+        found, expected = (
+            (each, torch.autograd.grad(each.square().mean(), list(lstms.parameters()))) for each in (layers[-1], turn(x))
+        )
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", [*DECODERS, "gpt1", "t5", "t5-1.0", "bart"])
