@@ -69,7 +69,11 @@ def peer(corpus, architecture, joined, steps, attention, **setup):
     else:
         rate = family.options.get("rate", 0.15)
         collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=rate)
-    return np.mean(list(map(len, rows))) * BATCH * baselines.trainer_steps(model, examples, collator, BATCH, DEVICE, **setup)
+    return (
+        np.mean(list(map(len, rows)))
+        * BATCH
+        * baselines.trainer_steps(model, examples, collator, BATCH, DEVICE, **setup)
+    )
 
 
 def compare(corpus, family):

@@ -19,14 +19,15 @@ class Chunk:
     store: Store
     row_groups: list[tuple[str, int]]  # with their shards
 
-    def read(self) -> tuple[Array, Array]:
-        """All tokens, and each one's document."""
+    def read(self) -> tuple[Array, Array, Array]:
+        """All tokens, each one's document, and each document's length."""
         tables = []
         for shard, groups in itertools.groupby(self.row_groups, lambda pair: pair[0]):
             with storage.open_file(self.store.url(shard)) as file:
                 tables.append(pq.ParquetFile(file).read_row_groups([each for _, each in groups], ["tokens"], False))
         documents = pa.concat_tables(tables)["tokens"].combine_chunks()
-        return documents.flatten().to_numpy().astype(np.int32), documents.value_parent_indices().to_numpy()
+        lengths = documents.value_lengths().to_numpy()
+        return documents.flatten().to_numpy().astype(np.int32), np.repeat(np.arange(len(lengths)), lengths), lengths
 
 
 def chunks_of(store: Store, listing: pa.Table) -> list[Chunk]:

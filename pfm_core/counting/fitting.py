@@ -7,9 +7,8 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import Any
 
-import numba
 import numpy as np
 import safetensors.numpy
 
@@ -27,14 +26,8 @@ from pfm_tokenizers import Tokenizer
 
 FORMAT = 1  # of a checkpoint
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 Outcome = tuple[dict[str, str], dict[str, Any]]  # the digests of a model's files, and the run's figures
 Update = Callable[[int, int], tuple[float, float]]  # a thread's share of a step: the sum of the losses, and their count
-
-
-def loose_kernel(function: Function) -> Function:
-    """It may reorder sums, and so use the vector units."""
-    return cast(Function, numba.njit(cache=True, nogil=True, fastmath=True, error_model="numpy")(function))
 
 
 @dataclass(frozen=True)

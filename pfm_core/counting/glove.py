@@ -1,7 +1,6 @@
 """GloVe (Pennington et al., 2014): fit products of vectors to the logarithms of co-occurrence counts."""
 
 import functools
-import math
 import threading
 from collections.abc import Callable, Sequence
 
@@ -9,7 +8,8 @@ import numpy as np
 
 from pfm_core import storage
 from pfm_core.counting import pairs
-from pfm_core.counting.fitting import Fitting, Outcome, loose_kernel
+from pfm_core.counting.fitting import Fitting, Outcome
+from pfm_core.counting.kernels import LINE, aligned, loose_kernel, prefetch
 from pfm_core.models.origin import read_tokenizer
 from pfm_core.shards.packing import Array
 
@@ -25,36 +25,43 @@ def store_counts(parts: Sequence[Array], url: str, seed: int) -> str:
 
 
 @loose_kernel
-def _learn(words: Array, contexts: Array, counts: Array, state: Array, rate: float, cap: float) -> tuple[float, int]:
-    """AdaGrad. `state` is [2, words, 2, width + 1]: as a word and as a context, a vector and its bias, and their sums
-    of squared steps."""
-    loss, width = 0.0, state.shape[3] - 1
+def _learn(
+    words: Array, contexts: Array, counts: Array, vectors: Array, squares: Array, biases: Array, rate: float, cap: float
+) -> tuple[float, int]:
+    """AdaGrad. `words` and `contexts` are rows of `vectors`, and `squares` has the sums of its squared steps.
+
+    A row of `biases` has both.
+    """
+    loss, width = 0.0, vectors.shape[1]
+    steps = np.empty((2, width), np.float32)
     for index in range(len(counts)):
-        word, context = words[index], contexts[index]
-        error = state[0, word, 0, width] + state[1, context, 0, width] - np.float32(math.log(counts[index]))
+        word, context, ahead = words[index], contexts[index], min(index + 2, len(counts) - 1)
+        for channel in range(0, width, LINE):
+            for row in (words[ahead], contexts[ahead]):
+                prefetch(vectors, row, channel)
+                prefetch(squares, row, channel)
+        error = biases[word, 0] + biases[context, 0] - np.log(counts[index])
         for channel in range(width):
-            error += state[0, word, 0, channel] * state[1, context, 0, channel]
+            error += vectors[word, channel] * vectors[context, channel]
         weight = np.float32(min(counts[index] / cap, 1) ** _ALPHA)
-        loss += 0.5 * weight * error * error
-        slope = np.float32(rate) * weight * error
-        ours, theirs = state[0, word], state[1, context]
+        loss, slope = loss + 0.5 * weight * error * error, np.float32(rate) * weight * error
         for channel in range(width):
-            our_step, their_step = slope * theirs[0, channel], slope * ours[0, channel]
-            ours[0, channel] -= our_step / np.sqrt(ours[1, channel])
-            theirs[0, channel] -= their_step / np.sqrt(theirs[1, channel])
-            ours[1, channel] += our_step * our_step
-            theirs[1, channel] += their_step * their_step
-        for side in (ours, theirs):
-            side[0, width] -= weight * error / np.sqrt(side[1, width])
-            side[1, width] += (weight * error) ** 2
+            steps[0, channel], steps[1, channel] = slope * vectors[context, channel], slope * vectors[word, channel]
+        for side, row in enumerate((word, context)):
+            for channel in range(width):
+                vectors[row, channel] -= steps[side, channel] / np.sqrt(squares[row, channel])
+                squares[row, channel] += steps[side, channel] ** 2
+            biases[row, 0] -= weight * error / np.sqrt(biases[row, 1])
+            biases[row, 1] += (weight * error) ** 2
     return loss, len(counts)
 
 
 def fit(fitting: Fitting, partitions: Sequence[str], progress: Callable[[int, int], None]) -> Outcome:
     """A step is one partition, which is all that is in memory beside the vectors."""
     tokenizer, width, reading = read_tokenizer(fitting.tokenizer), fitting.architecture.width, threading.Lock()
-    state = np.ones((2, tokenizer.vocab_size, 2, width + 1), np.float32)
-    state[:, :, 0] = (np.random.default_rng(fitting.seed).random(state[:, :, 0].shape, np.float32) - 0.5) / width
+    size = tokenizer.vocab_size  # a word's row as a context is that much further on
+    vectors = aligned((np.random.default_rng(fitting.seed).random((2 * size, width), np.float32) - 0.5) / width)
+    squares, biases = aligned(np.ones_like(vectors)), np.tile(np.array([0, 1], np.float32), (2 * size, 1))
     read = functools.lru_cache(1)(storage.read)
 
     def update(step: int, thread: int) -> tuple[float, float]:
@@ -64,7 +71,7 @@ def fit(fitting: Fitting, partitions: Sequence[str], progress: Callable[[int, in
         mirrored = ours[ours["first"] != ours["second"]]
         words, contexts = (np.append(ours[a], mirrored[b]) for a, b in (("first", "second"), ("second", "first")))
         counts, cap = np.append(ours["count"], mirrored["count"]), float(fitting.objective.x_max or 1)
-        return _learn(words, contexts, counts, state, fitting.schedule.learning_rate, cap)
+        return _learn(words, contexts + size, counts, vectors, squares, biases, fitting.schedule.learning_rate, cap)
 
-    stats = fitting.run({"state": state}, update, progress)
-    return fitting.write(state[:, :, 0, :width].sum(0), tokenizer, stats)
+    stats = fitting.run({"vectors": vectors, "squares": squares, "biases": biases}, update, progress)
+    return fitting.write(vectors[:size] + vectors[size:], tokenizer, stats)

@@ -36,11 +36,10 @@ class Level:
 
 def windows(chunk: Chunk, order: int, ends: tuple[int, int], partitions: int) -> list[Array]:
     """Each word and end of a document, after the words before it, or as many start tokens as it takes."""
-    ids, documents = chunk.read()
-    count = documents.max(initial=-1) + 1
-    text = np.full(len(ids) + order * count + order, ends[0], np.int32)
+    ids, documents, lengths = chunk.read()
+    text = np.full(len(ids) + order * (len(lengths) + 1), ends[0], np.int32)
     text[np.arange(len(ids)) + order * documents + order - 1] = ids
-    text[np.bincount(documents).cumsum() + order * np.arange(1, count + 1) - 1] = ends[1]
+    text[(lengths + order).cumsum() - 1] = ends[1]
     found = np.lib.stride_tricks.sliding_window_view(text, order)[np.flatnonzero(text != ends[0]) - order + 1]
     return partitioned(found, found[:, -2], partitions)
 

@@ -33,14 +33,14 @@ def _spread(pairs: Array, partitions: int) -> list[Array]:
 
 def neighbours(chunk: Chunk, partitions: int) -> list[Array]:
     """How often each word directly follows each other."""
-    ids, documents = chunk.read()
+    ids, documents, _ = chunk.read()
     together = documents[1:] == documents[:-1]
     return _spread(_distinct(ids[:-1][together], ids[1:][together], np.ones(together.sum())), partitions)
 
 
 def co_occurrences(chunk: Chunk, window: int, unknown_id: int, partitions: int) -> list[Array]:
     """Two known words count 1 / d for each time that they stand d apart. The smaller id comes first."""
-    ids, documents = chunk.read()
+    ids, documents, _ = chunk.read()
     ids, documents, found = ids[ids != unknown_id], documents[ids != unknown_id], []
     for distance in range(1, window + 1):
         together = documents[distance:] == documents[:-distance]

@@ -7,13 +7,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pfm_core.counting import pairs
-from pfm_core.counting.fitting import Fitting, Outcome, loose_kernel
+from pfm_core.counting.fitting import Fitting, Outcome
+from pfm_core.counting.kernels import LINE, aligned, loose_kernel, prefetch
 from pfm_core.models.origin import read_tokenizer
 from pfm_core.shards.mixture import Mixture
 from pfm_core.shards.packing import Array
 
 _PHRASE_DISCOUNT, _PHRASE_SCORE = 5, 100  # as in word2phrase
 _NOISE_BITS = 22  # of the table from which noise words are drawn
+_SURE = np.float32(20)  # a logit beyond which nothing changes
 _SCORED = 8  # the loss is taken at one word in so many, as logarithms cost as much as the rest
 
 
@@ -46,38 +48,26 @@ def _joined(tokens: Array, phrases: Array, vocab_size: int, unknown_id: int, luc
 
 
 @loose_kernel
-def _tell_from_noise(
-    hidden: Array, slope: Array, outputs: Array, word: int, noise: Array, rate: float, scored: bool
-) -> float:
-    """A step of logistic regression for `word` against the `noise`. Sets `slope` to that for `hidden`."""
-    loss = 0.0
-    for channel in range(len(slope)):
-        slope[channel] = 0
-    for index in range(-1, len(noise)):
-        target = word if index < 0 else noise[index]
-        if index >= 0 and target == word:
-            continue
-        score = np.float32(0)
-        for channel in range(len(slope)):
-            score += hidden[channel] * outputs[target, channel]
-        chance = np.float32(1) / (np.float32(1) + np.exp(-min(max(score, np.float32(-20)), np.float32(20))))
-        error = np.float32(index < 0) - chance
-        if scored:
-            loss -= math.log(max(1 - abs(error), 1e-9))
-        error *= np.float32(rate)
-        for channel in range(len(slope)):
-            slope[channel] += error * outputs[target, channel]
-            outputs[target, channel] += error * hidden[channel]
-    return loss
-
-
-@loose_kernel
 def _learn(
     words: Array, reaches: Array, noise: Array, negatives: int, inputs: Array, outputs: Array, rate: float, cbow: bool
 ) -> tuple[float, int]:
     """`words` has a negative mark between texts, and at both ends. `noise` is used in turn, again and again."""
-    hidden, slope = np.empty(inputs.shape[1], np.float32), np.empty(inputs.shape[1], np.float32)
+    width = inputs.shape[1]
+    hidden, slope = np.empty(width, np.float32), np.empty(width, np.float32)
     loss, count, drawn = 0.0, 0, 0
+
+    def regress(target: int, label: float, scored: bool) -> float:
+        """A step of logistic regression. It adds the step for `hidden` to `slope`."""
+        score = np.float32(0)
+        for channel in range(width):
+            score += hidden[channel] * outputs[target, channel]
+        error = np.float32(label) - np.float32(1) / (np.float32(1) + np.exp(-min(max(score, -_SURE), _SURE)))
+        step = error * np.float32(rate)
+        for channel in range(width):
+            slope[channel] += step * outputs[target, channel]
+            outputs[target, channel] += step * hidden[channel]
+        return -math.log(max(1 - abs(error), 1e-9)) if scored else 0.0
+
     for at in range(len(words)):
         first = last = at
         while words[at] >= 0 and at - first < reaches[at] and words[first - 1] >= 0:
@@ -89,18 +79,23 @@ def _learn(
             if start == at and not cbow:
                 continue
             stop, share = (last + 1, np.float32(1 / (last - first))) if cbow else (start + 1, np.float32(1))
-            for channel in range(len(hidden)):
-                hidden[channel] = 0
+            for channel in range(width):
+                hidden[channel] = slope[channel] = 0
             for other in range(start, stop):
-                for channel in range(len(hidden) * (other != at)):
-                    hidden[channel] += share * inputs[words[other], channel]
-            drawn = drawn + negatives if drawn + 2 * negatives <= len(noise) else 0
-            scored = at % _SCORED == 0
-            loss += _tell_from_noise(hidden, slope, outputs, words[at], noise[drawn : drawn + negatives], rate, scored)
-            count += scored
+                word = words[other]
+                for channel in range(width * (other != at)):
+                    hidden[channel] += share * inputs[word, channel]
+
+            scored, drawn = at % _SCORED == 0, drawn + negatives if drawn + 3 * negatives <= len(noise) else 0
+            loss, count = loss + regress(words[at], 1, scored), count + scored
+            for index in range(drawn, drawn + negatives):
+                for channel in range(0, width, LINE):
+                    prefetch(outputs, noise[index + negatives], channel)
+                loss += regress(noise[index], 0, scored) if noise[index] != words[at] else 0
             for other in range(start, stop):
-                for channel in range(len(hidden) * (other != at)):
-                    inputs[words[other], channel] += slope[channel]
+                word = words[other]
+                for channel in range(width * (other != at)):
+                    inputs[word, channel] += slope[channel]
     return loss, count
 
 
@@ -124,8 +119,8 @@ def fit(
     below = (shares**0.75).cumsum()
     noise = random.permutation(below.searchsorted(np.linspace(0, below[-1], 1 << _NOISE_BITS, False), "right"))
     noise = np.tile(noise.clip(max=len(shares) - 1).astype(np.int32), 2)
-    inputs = (2 * random.random((len(shares), width), np.float32) - 1) / width
-    outputs, sequences, reading = np.zeros_like(inputs), mixture(), threading.Lock()
+    inputs = aligned((2 * random.random((len(shares), width), np.float32) - 1) / width)
+    outputs, sequences, reading = aligned(0 * inputs), mixture(), threading.Lock()
 
     def update(step: int, thread: int) -> tuple[float, float]:
         places = range((step - 1) * schedule.batch_size, step * schedule.batch_size)[thread :: fitting.threads]

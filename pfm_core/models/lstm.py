@@ -59,5 +59,3 @@ class ProjectedLSTM(nn.Module):
             cell = torch.addcmul(keep * cell, write, candidate.tanh())
             states.append(state := project(show * cell.tanh()))
         return torch.cat(states)
-
-

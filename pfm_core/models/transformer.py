@@ -55,7 +55,9 @@ class Transformer(Model):
             seen = ids.shape[1] + (cache.length if cache else 0)
             # Each distance is looked up once. A query's row is a stretch of them.
             buckets = _buckets(torch.arange(seen - 1, -ids.shape[1], -1, device=x.device), own.causal)
-            layouts[False] = layouts[False].biased(self.position_bias(buckets).T.contiguous().unfold(1, seen, 1).flip(1))
+            layouts[False] = layouts[False].biased(
+                self.position_bias(buckets).T.contiguous().unfold(1, seen, 1).flip(1)
+            )
         for layer, local in enumerate(kinds):
             x = self.blocks[layer % len(self.blocks)](x, layouts[local], across)
         if cache:

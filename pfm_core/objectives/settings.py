@@ -95,7 +95,7 @@ class Objective(Settings):
     phrases: bool | None = None
     """Whether word2vec joins pairs such as `new_york`."""
     x_max: PositiveInt | None = None
-    """The count from which a pair has GloVe's full weight."""
+    """The count from which a pair has GloVe's full weight: by default 100, and 10 below a billion tokens."""
     iterations: PositiveInt | None = None
     """GloVe's passes over the counts."""
     prune: Annotated[int, Field(ge=0)] | None = None

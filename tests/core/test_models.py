@@ -143,7 +143,8 @@ def test_elmo_equals_torch_lstms_and_spells_new_words():
             weights = [own.input[gates], own.hidden[gates], own.bias[gates], 1.0 * (gates // 128 == 1), own.projection]
             x = torch.func.functional_call(lstm, dict(zip(lstm.state_dict(), weights, strict=True)), x)[0] + depth * x
         found, expected = (
-            (each, torch.autograd.grad(each.square().mean(), list(lstms.parameters()))) for each in (layers[-1], turn(x))
+            (each, torch.autograd.grad(each.square().mean(), list(lstms.parameters())))
+            for each in (layers[-1], turn(x))
         )
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
 

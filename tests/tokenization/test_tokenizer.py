@@ -71,3 +71,40 @@ def test_more_characters_than_tokens():
 
 def test_a_small_corpus_gives_a_smaller_vocabulary():
     assert 259 < train_tokenizer(["to be or not to be"], 5000).vocab_size < 400
+
+
+KINDS = [("unigram", "t5"), ("byte-bpe", "roberta"), ("bpe", "xlnet"), ("wordpiece", "bert"), ("word", "elmo")]
+NAMES = ["</s>", "<s>", "<unk>", "[MASK]", "<mask>", "<extra_id_0>", "<cls>", "\xa0", "\u3000", "\x85", "it's", "1.5"]
+awkward = st.text() | st.lists(st.sampled_from(AWKWARD + NAMES)).map("".join)
+
+
+@pytest.fixture(scope="module", params=KINDS, ids=str)
+def other(request):
+    corpus = [*stories(100), *["".join(AWKWARD + NAMES), " ".join(AWKWARD + NAMES)] * 50]
+    first, second = (train_tokenizer(corpus, 560, *request.param) for _ in range(2))
+    assert first.files() == second.files()
+    return first
+
+
+@given(column=st.lists(awkward, max_size=4))
+def test_each_kind_encodes_columns_alike_and_keeps_special_names_as_text(other, column):
+    encoded = list(map(other.encode, column))
+    assert other.encode_column(pa.array(["left out", *column], pa.string())[1:]).to_pylist() == encoded
+    assert {token for ids in encoded for token in ids} & set(other.specials.values()) <= {other.unknown_id}
+    if other.config["pfm_kind"] not in ("wordpiece", "word"):
+        assert list(map(other.decode, encoded)) == column
+
+
+def test_transformers_frames_texts_and_pairs_as_we_do(other, tmp_path):
+    storage.write_folder(str(tmp_path), other.files())
+    theirs, first, second = AutoTokenizer.from_pretrained(tmp_path), "The warm mill.", "A cold otter"
+    assert [theirs(first, truncation=True, max_length=4).input_ids] == other.encode_inputs([first], 4)
+    before, between, after = ([each.id for each in other.frames[1] if each.place == place] for place in range(3))
+    assert theirs(first, second).input_ids == before + other.encode(first) + between + other.encode(second) + after
+
+
+def test_words_are_lowercased_counted_and_charged_when_unknown():
+    tokenizer = train_tokenizer(["It's 1,000.5 well-known, it's TRUE; true,"], 300, "word", "words", True, min_count=2)
+    assert tokenizer.words("It's 1,000.5 well-known,") == ["it's", "1,000.5", "well-known", ","]
+    assert tokenizer.tokens[4:] == [",", "it's", "true"]
+    assert tokenizer.spelling_nats("true café") == pytest.approx(5 * 8 * 0.693147)

@@ -37,6 +37,8 @@ class Course:
     ) -> "Course":
         schedule, phases = defaults.counting_schedule(settings, architecture, sizes, weights)
         objective = defaults.objective_of(settings, architecture)
+        if objective.x_max and not settings.objective.x_max and sum(sizes.values()) < 1e9:
+            objective = objective.model_copy(update={"x_max": 10})  # the paper's is for billions of tokens
         return Course(architecture, objective, defaults.COUNTING_CONTEXT, schedule, phases, sizes, seed)
 
     @staticmethod
