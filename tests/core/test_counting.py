@@ -150,15 +150,14 @@ def assert_like_words_are_near(vectors):
     assert (kinds[(rows @ rows.T - 2 * np.eye(len(rows))).argmax(1)] == kinds).all()
 
 
-def test_glove_learns_which_words_are_alike(made_up):
-    fitting = made_up.fitting({"family": "glove", "width": 16}, steps=900, rate=0.1)
-    parts = enumerate(made_up.shuffle(pairs.co_occurrences, 2, 0))
-    stored = [glove.store_counts(each, f"{made_up.folder}/counts/{number}", 0) for number, each in parts]
+def test_glove_learns_which_words_are_alike(tmp_path):
+    rng, topics = random.Random(0), [NOUNS, VERBS, MOODS["good"] + MOODS["bad"]]
+    corpus = Corpus(tmp_path, [" ".join(rng.choices(topic * 9 + NOUNS + VERBS, k=50)) for topic in topics * 50])
+    fitting = corpus.fitting({"family": "glove", "width": 16}, steps=300)
+    parts = enumerate(corpus.shuffle(pairs.co_occurrences, 5, 0))
+    stored = [glove.store_counts(each, f"{tmp_path}/counts/{number}", 0) for number, each in parts]
     glove.fit(replace(fitting, placement=Placement()), stored, lambda done, total: None)
-    vectors = dict(zip(*word_vectors(pfm_core.load(fitting.folder)), strict=True))
-    nouns, verbs = (np.mean([vectors[word] for word in group[::2]], 0) for group in (NOUNS, VERBS))
-    sides = [[vectors[word] @ (nouns - verbs) for word in group[1::2]] for group in (NOUNS, VERBS)]
-    assert min(sides[0]) > max(sides[1])
+    assert_like_words_are_near(dict(zip(*word_vectors(pfm_core.load(fitting.folder)), strict=True)))
 
 
 def test_a_step_of_glove_goes_down_the_papers_loss():
