@@ -30,16 +30,18 @@ def _aim_at_neighbours(name: str, weight: Tensor, architecture: Architecture) ->
     A mask says nothing but where it stands. Left to find its neighbours through random positions, an encoder
     predicts only the tokens' frequencies for a long time.
     """
-    waves, heads = min(architecture.head_width, architecture.token_width // 2) // 2, min(2, architecture.heads)
-    frequencies = 2 * torch.linspace(0.1, 1, waves) ** 1.3  # unevenly spaced, so that no distance repeats another
+    waves = min(architecture.head_width, architecture.token_width // 2) // 2
+    frequencies = 0.1 + 1.9 * (torch.arange(1, waves + 1) * 0.618034 % 1) ** 1.3  # any first few are well spread
     if name == "position_embedding.weight":
         angles = torch.arange(len(weight))[:, None] * frequencies
-        weight.zero_()[:, : 2 * waves] = 2 * architecture.embedding_scale * torch.cat([angles.sin(), angles.cos()], 1)
+        pairs = torch.stack([angles.sin(), angles.cos()], -1).flatten(1)
+        weight.zero_()[:, : 2 * waves] = 2 * architecture.embedding_scale * pairs
     elif name == "projection.weight":
+        weight *= 2.5  # which keeps the size of its input
         weight[: 2 * waves] = torch.eye(2 * waves, weight.shape[1])
-    elif found := re.fullmatch(r"blocks\.(\d+)\.attention\.(query|key)\.weight", name):
-        for head in range(heads):
-            turn = frequencies * (-1) ** (head + int(found[1])) * (found[2] == "key")
-            cos, sin = turn.cos().diag(), turn.sin().diag()
-            rows = weight[head * architecture.head_width :][: 2 * waves]
-            rows[:, : 2 * waves] = torch.cat([torch.cat([cos, sin], 1), torch.cat([-sin, cos], 1)])
+    elif waves and (found := re.fullmatch(r"blocks\.(\d+)\.attention\.(query|key)\.weight", name)):
+        gain = (4 * architecture.head_width**0.5 / waves) ** 0.5  # for the same scores at any size
+        for head in range(min(2, architecture.heads)):
+            angles = frequencies * (-1) ** (head + int(found[1])) * (found[2] == "key")
+            turns = torch.stack([angles.cos(), angles.sin(), -angles.sin(), angles.cos()], -1).view(-1, 2, 2)
+            weight[head * architecture.head_width :][: 2 * waves, : 2 * waves] = gain * torch.block_diag(*turns)

@@ -16,15 +16,16 @@ from pfm_core.objectives.series import Series
 from pfm_core.shards.packing import IGNORE, Rows
 
 DETECTION_WEIGHT = 50
-_SHRINKAGE = 3  # of the generator's heads, and so of its width
 
 
 class ReplacedTokens(Pretraining):
     def __init__(self, model: Model, series: Series) -> None:
         super().__init__(model, series)
-        own, heads = model.architecture, max(1, model.architecture.heads // _SHRINKAGE)
-        shape = {"heads": heads, "kv_heads": heads, "mlp_width": own.mlp_width * heads // own.heads}
-        small = replace(own, output="masked", width=heads * own.head_width, embedding_width=own.token_width, **shape)  # type: ignore[arg-type]
+        # A third as wide, as in the paper's base model, but with a head for each side of a mask.
+        own, heads = model.architecture, max(2, model.architecture.heads // 3)
+        head_width = own.head_width if own.heads >= 6 else -(-own.head_width // 2)
+        small = replace(own, heads=heads, kv_heads=heads, head_width=head_width, width=heads * head_width)
+        small = replace(small, output="masked", embedding_width=own.token_width, mlp_width=4 * small.width)
         with torch.device("meta"):
             self.generator = Transformer(small, model.tokenizer)
         self.initialise(self.generator, small)

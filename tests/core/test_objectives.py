@@ -226,7 +226,7 @@ def objective_of(name, **more):
 def test_electra_samples_from_its_generator_and_a_right_guess_is_no_replacement():
     rows = (objective := objective_of("electra")).prepare(range(200))
     is_target, chances = rows.targets != IGNORE, torch.zeros(448)
-    assert (rows.ids[is_target] == objective.model.tokenizer.mask_id).all()
+    assert (rows.ids[is_target] == objective.model.tokenizer.mask_id).mean() == pytest.approx(0.85, abs=0.03)
     assert objective.generator.embedding.weight is objective.model.embedding.weight is objective.generator.head.weight
     chances[[20, 30]] = torch.tensor([0.25, 0.75])
     ids = objective.filled(rows, chances.log().expand(is_target.sum(), -1)).numpy()

@@ -57,9 +57,9 @@ def ordered_sentences(series: Series, places: Sequence[int]) -> Rows:
 
 
 def to_replace(series: Series, places: Sequence[int]) -> Rows:
-    """For ELECTRA's generator, with a random number for each of its samples."""
+    """For ELECTRA's generator, masked as by its authors' code, with a random number for each of its samples."""
     passages = series.passages(places)
-    return _masked(series, passages, kept=0, random=0, original=passages.ids, luck=passages.luck("sample"))
+    return _masked(series, passages, kept=0.15, random=0, original=passages.ids, luck=passages.luck("sample"))
 
 
 def permuted(series: Series, places: Sequence[int]) -> Rows:
