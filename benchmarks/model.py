@@ -51,12 +51,12 @@ with tempfile.TemporaryDirectory() as folder:
     peer_tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
 
 prompt = tokenizer.encode(texts[0])[:32]
-assert len(list(generation.sample(model, prompt, 200, 0, 1, 0))) == 200
+assert len(generation.sample(model, prompt, 200, 0, 1, 0)) == 200
 compare(
     "Greedy generation",
     200,
     "tokens/s",
-    lambda: list(generation.sample(model, prompt, 200, 0, 1, 0)),
+    lambda: generation.sample(model, prompt, 200, 0, 1, 0),
     lambda: peer.generate(torch.tensor([prompt]), min_new_tokens=200, max_new_tokens=200, do_sample=False),
 )
 

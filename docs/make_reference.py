@@ -5,6 +5,7 @@ from datetime import timedelta
 
 from pfm_core.corpus.settings import C4, Dedup, Exclude, Filter, Quality, Source
 from pfm_core.models.settings import Shape
+from pfm_core.objectives.settings import Objective
 from pfm_core.tasks.settings import Evaluate, TaskFile
 from pfm_core.training.settings import Finetune, Phase, Pretrain, Training
 from pfm_flows.recipe import Cluster, Recipe, Tokenizer
@@ -30,6 +31,7 @@ SECTIONS = [
     ("`tokenizer`", Tokenizer, ()),
     ("`pretrain`", Pretrain, (Training,)),
     ("`pretrain.model`", Shape, ()),
+    ("`pretrain.objective`", Objective, ()),
     ("`pretrain.phases`", Phase, ()),
     ("`finetune.NAME`", Finetune, (Training, TaskFile)),
     ("`evaluate.NAME`", Evaluate, (TaskFile,)),

@@ -51,6 +51,8 @@ def _model_name(given: str, info: ValidationInfo) -> str:
     return location if os.path.exists(location) or given.startswith((".", "~")) else given
 
 
+Listed = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
+"""For a list, of which one entry can stand alone."""
 Count = Annotated[int, BeforeValidator(_count), Field(gt=0)]
 Location = Annotated[str, Field(min_length=1), AfterValidator(locate)]
 """A URL, or a path that starts at the `folder` in the validation context."""

@@ -33,7 +33,7 @@ def examples_of(stage: Pretrain, inputs: Inputs, step: int, count: int) -> dict[
 
 def _documents(rows: Rows) -> list[Array]:
     """The flat indices of each document that is no padding."""
-    documents = np.split(np.arange(rows.ids.size), np.flatnonzero(rows.starts)[1:])
+    documents = np.split(np.arange(rows.ids.size), np.flatnonzero(rows.positions() == 0)[1:])
     return [at for at in documents if len(at) > 1 or rows.targets.flat[at[0]] != IGNORE]
 
 

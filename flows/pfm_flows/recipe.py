@@ -3,12 +3,12 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, SecretStr, ValidationError, model_validator
+from pydantic import AfterValidator, Field, PositiveInt, SecretStr, ValidationError, model_validator
 
 from pfm_core.corpus.settings import Dedup, Exclude, Filter, Source
 from pfm_core.errors import suggest
 from pfm_core.models.families import FAMILIES
-from pfm_core.settings import Count, Location, ModelName, Settings
+from pfm_core.settings import Count, Listed, Location, ModelName, Settings
 from pfm_core.tasks import TASKS
 from pfm_core.tasks.settings import Evaluate
 from pfm_core.training.settings import Finetune, Pretrain
@@ -31,11 +31,7 @@ def _receiver(given: SecretStr) -> SecretStr:
     return given
 
 
-_Conditions = Annotated[
-    list[Annotated[str, AfterValidator(lambda text: Condition.parse(text).text)]],
-    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
-]
-
+_Conditions = Annotated[list[Annotated[str, AfterValidator(lambda text: Condition.parse(text).text)]], Listed]
 
 _TOKENIZER_OPTIONS: dict[str, dict[str, Any]] = {  # by kind, with their usual values
     "wordpiece": {"lowercase": False},
@@ -50,7 +46,7 @@ class Cluster(Settings):
 
 class Tokenizer(Settings):
     kind: Literal["bpe", "unigram", "byte-bpe", "wordpiece", "word"] | None = None
-    """One of the [kinds](data.md#the-tokenizer); by default the family's."""
+    """One of the [kinds](data.md#tokenizer); by default the family's."""
     vocab_size: Annotated[Count, Field(ge=300, le=1 << 20)] | None = None
     """By default from 1,024 to 32,768, growing with the corpus. For `word` it is a limit: by default twice that, and
     400,000 for `word2vec`, `glove` and `ngram`."""
@@ -163,8 +159,7 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _check_conditions(self) -> Self:
-        is_causal = self.sources and self.pretrain.model.sketch().output == "next"
-        metrics = {"pretrain": ("bits_per_byte",)} if is_causal else dict[str, tuple[str, ...]]()
+        metrics = {"pretrain": ("bits_per_byte",)} if self.sources else dict[str, tuple[str, ...]]()
         metrics |= {name: TASKS[evaluation.task].metrics for name, evaluation in self.evaluate.items()}
         scores = [f"{name}.{metric}" for name in metrics for metric in metrics[name]]
         for condition in map(Condition.parse, self.promote or ()):

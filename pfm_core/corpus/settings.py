@@ -7,10 +7,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, mod
 
 from pfm_core.corpus.filters.rules import RULE_SETS, RULES
 from pfm_core.errors import suggest
-from pfm_core.settings import Location, Settings, locate
+from pfm_core.settings import Listed, Location, Settings, locate
 
 RuleSet = Literal["gopher_repetition", "gopher_quality", "c4", "fineweb"]
-_Listed = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
 # YAML reads Norwegian's code, `no`, as false.
 Language = Annotated[str, BeforeValidator(lambda code: "no" if code is False else str(code).lower())]
 
@@ -52,9 +51,9 @@ class Filter(Settings):
     preset: Literal["standard", "fineweb", "none"] = "standard"
     """`standard` drops only what is junk in any language. `fineweb` adds FineWeb's recipe for English web pages:
     `languages: [en]`, all four `rules`, and `pii: redact`. `none` applies only what the other keys ask for."""
-    languages: Annotated[list[Language], _Listed] = []
+    languages: Annotated[list[Language], Listed] = []
     """Keep only documents in these languages, by fastText's codes."""
-    rules: Annotated[list[RuleSet], _Listed] = []
+    rules: Annotated[list[RuleSet], Listed] = []
     """Rule sets to add: `gopher_repetition`, `gopher_quality`, `c4` and `fineweb`."""
     thresholds: dict[str, float | None] = {}
     """Another threshold for a [rule](filters.md#rules), by its name; `null` turns the rule off."""
@@ -158,7 +157,7 @@ class Dedup(Settings):
     """Remove a paragraph that an earlier document has too."""
     min_repeat: int = Field(20, gt=0)
     """Characters; a shorter line or paragraph is never removed."""
-    decontaminate: Annotated[list[Location], _Listed] = []
+    decontaminate: Annotated[list[Location], Listed] = []
     """Task files. A document that shares `ngram` words in a row with one of them is dropped."""
     ngram: int = Field(13, ge=3, le=100)
     """For `decontaminate`. A shorter example counts as a whole if it has at least 8 words."""

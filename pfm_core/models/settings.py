@@ -97,8 +97,12 @@ class Shape(Settings):
         width = shape["width"]
         heads = self.heads or next(heads for heads in range(max(width // 64, 1), 0, -1) if width % heads == 0)
         architecture = family.architecture(**shape | {"vocab_size": vocab_size, "heads": heads})
-        if architecture.is_neural:
-            architecture = replace(architecture, vocab_size=vocab_size + -vocab_size % _VOCABULARY_MULTIPLE)
+        if not architecture.is_neural:  # of the shape, only a vector's width or the order applies
+            width, order = 1 if architecture.order else width, architecture.order
+            return family.architecture(
+                vocab_size=vocab_size, width=width, order=order, layers=1, heads=1, context=1 << 16
+            )
+        architecture = replace(architecture, vocab_size=vocab_size + -vocab_size % _VOCABULARY_MULTIPLE)
         if not architecture.attends:
             return replace(architecture, heads=1, kv_heads=1, head_width=width)
         if width % heads:

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 from pfm_core.models.architecture import Architecture
 from pfm_core.models.families import FAMILIES
 from pfm_core.models.settings import one_of
-from pfm_core.settings import Settings
+from pfm_core.settings import Listed, Settings
 
 if TYPE_CHECKING:
     from pfm_tokenizers import Tokenizer
@@ -24,6 +24,11 @@ class Method:
     options: Mapping[str, Any] = field(default_factory=dict)  # those that it takes, with their usual values
     added: int = 0  # special tokens, for which a sequence must leave room
     needs: str | None = None  # an attribute of the tokenizer
+
+    @property
+    def pairs(self) -> bool:
+        """Whether an example is two texts."""
+        return self.added == 3
 
 
 _MASKING = {"rate": 0.15, "whole_word": False, "spans": "none"}
@@ -77,14 +82,7 @@ class Objective(Settings):
     """Masks runs of tokens or words: up to 3 as in ALBERT, or up to 10 as in SpanBERT."""
     mean_span: Annotated[float, Field(ge=1, le=100)] | None = None
     """In tokens, for `span-corruption` and `denoise`."""
-    noise: (
-        Annotated[
-            list[Noise],
-            BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
-            Field(min_length=1),
-        ]
-        | None
-    ) = None
+    noise: Annotated[list[Noise], Listed, Field(min_length=1)] | None = None
     """For `denoise`: any of `infilling`, `deletion`, `permutation` and `rotation`."""
     window: Annotated[int, Field(gt=0, le=100)] | None = None
     """For word vectors: how many words on each side are a word's context."""
@@ -131,9 +129,9 @@ class Objective(Settings):
         method, family = self.method, FAMILIES[architecture.family]
         if method.needs and getattr(tokenizer, method.needs) in (None, []):
             raise ValueError(f"it has no {method.needs.removesuffix('_id')} token, which {self.kind} needs")
-        if method.added and not 0 < len(tokenizer.frames[method.added == 3]) <= method.added:
+        if method.added and not 0 < len(tokenizer.frames[method.pairs]) <= method.added:
             raise ValueError(f"the special tokens that it puts around a text are not those of {family.name}")
         if family.fixed.get("pad_token_id", tokenizer.pad_id) != tokenizer.pad_id:
             raise ValueError(f"{family.name} needs its padding token at the id {family.fixed['pad_token_id']}")
-        if architecture.reads_words and tokenizer.config.get("pfm_kind") != "word":
-            raise ValueError(f"{family.name} needs a tokenizer of the kind `word`")
+        if architecture.reads_words and (tokenizer.config.get("pfm_kind"), tokenizer.tokens[1]) != ("word", "<s>"):
+            raise ValueError(f"{family.name} needs the `word` tokenizer of a family that reads words")

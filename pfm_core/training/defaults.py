@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from pfm_core.errors import Mistake
 from pfm_core.models.architecture import Architecture
-from pfm_core.models.families import FAMILIES
 from pfm_core.models.settings import SIZES, nominal_parameters
 from pfm_core.objectives.settings import Objective
 from pfm_core.training.schedule import Schedule
@@ -120,21 +119,21 @@ def pretraining_schedule(
     # The best batch grows with the root of the budget. Past the usual budget it stays, so that a run can be extended.
     batch_tokens = settings.batch_tokens or 2 ** round(math.log2(3 * math.sqrt(min(tokens, optimal))))
     context = training_context(settings, architecture)
-    added = objective_of(settings, architecture).method.added
-    batch_size = max(1, batch_tokens // (context + added))
-    batch_size += batch_size % 2 * (added == 3)  # two sequences exchange the second texts of their pairs
+    method = objective_of(settings, architecture).method
+    batch_size = max(1, batch_tokens // (context + method.added))
+    batch_size += batch_size % 2 * method.pairs  # two sequences exchange the second texts of their pairs
     step_tokens = batch_size * context
     steps = math.ceil(tokens / step_tokens) if settings.tokens else max(1, tokens // step_tokens)
     phases = {start // step_tokens: each for start, each in phases_by_token(settings, weights, tokens).items()}
 
     optimizer = settings.optimizer or ("adamw" if settings.origin else "muon")
     rates = _rates(optimizer, architecture)
-    fresh, pace = not settings.origin, FAMILIES[architecture.family].pace
+    fresh = not settings.origin
     schedule = Schedule(
         steps=steps,
         batch_size=batch_size,
         optimizer=optimizer,
-        learning_rate=settings.learning_rate or _rounded(rates["matrix"] * (pace if fresh else 0.1)),
+        learning_rate=settings.learning_rate or _rounded(rates["matrix"] / (1 if fresh else 10)),
         relative_rates=_relative(rates) if fresh else _relative_when_trained(optimizer, architecture),
         weight_decay=_weight_decay(settings, optimizer, architecture),
         warmup_steps=0 if fresh and optimizer == "muon" and not architecture.post_norm else min(steps // 20, 200),

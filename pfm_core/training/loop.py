@@ -150,7 +150,7 @@ class Trainer:
         warnings = [f"Passed over a checkpoint. {fault}." for fault in self.checkpoints.damaged]
         warnings += ["Rolled back and left out steps {first} to {last}, as {reason}.".format(**each) for each in spikes]
         return {
-            "parameters": sum(shape.numel() for shape in self.engine.shapes.values()),
+            "parameters": sum(shape.numel() for name, shape in self.engine.shapes.items() if name.startswith("model.")),
             "steps": schedule.steps,
             "tokens": self.objective.tokens_before(schedule.steps * schedule.batch_size),
             "loss": statistics.fmean(list(self.watch.losses)[-max(1, schedule.steps // 20) :]),

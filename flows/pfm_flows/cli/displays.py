@@ -117,32 +117,23 @@ def trace(answer: Answer) -> RenderableType:
 
 
 def preview(answer: Answer) -> RenderableType:
-    """A target that isn't simply the next token follows the token that stands in its place."""
-    parts: list[RenderableType] = [
-        Text(f"Step {answer['step']:,}: {', '.join(_settings(answer['objective']))}", "bold")
-    ]
-    for example in answer["examples"]:
-        text, targets = Text(printable(example["input"])), example["targets"]
-        if "output" not in example and None in targets[:-1]:
-            text = Text()
-            for token, target in zip(example["tokens"], targets, strict=True):
-                text.append(printable(token), "red" if target else "")
-                text.append(printable(f"→{target.strip()}") if target else "", "green")
-        parts += ["", text]
-        if "output" in example:
-            parts.append(Text(printable(f"→ {example['output']}"), "green"))
-        elif "second_text" in example:
-            parts.append(Text(f"→ second text: {example['second_text']}", "green"))
-        elif None not in targets[:-1]:
-            parts.append(
-                Text(
-                    "→ each token's neighbours are its targets"
-                    if answer["objective"]["kind"] != "causal"
-                    else "→ each token's target is the next one",
-                    "dim",
-                )
-            )
-    return Group(*parts)
+    title = Text(f"Step {answer['step']:,}: {', '.join(_settings(answer['objective']))}", "bold")
+    return Group(title, *(part for each in answer["examples"] for part in ("", *_example(each))))
+
+
+def _example(example: Answer) -> Iterator[Text]:
+    """Where only some tokens have a target, it follows the token that stands in its place."""
+    if "output" in example or None not in example["targets"][:-1]:
+        yield Text(printable(example["input"]))
+        yield Text(printable(f"→ {example.get('output', 'every token is a target')}"), "green")
+        return
+    text = Text()
+    for token, target in zip(example["tokens"], example["targets"], strict=True):
+        text.append(printable(token), "red" if target else "")
+        text.append(printable(f"→{target.strip()}") if target else "", "green")
+    yield text
+    if "second_text" in example:
+        yield Text(f"→ second text: {example['second_text']}", "green")
 
 
 def fillings(answer: Answer) -> RenderableType:

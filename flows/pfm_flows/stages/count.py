@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -18,25 +18,27 @@ from pfm_flows.workspace import key_of
 
 if TYPE_CHECKING:
     from pfm_core.counting.chunks import Chunk
-    from pfm_core.counting.fitting import Fitting, Outcome
+    from pfm_core.counting.fitting import Fitting
 
 _PARTITIONS = 512  # at most
 
 
 class Count(Pretrain):
     def course(self, inputs: Inputs) -> Course:
-        return Course.counting(
-            self.new_architecture(inputs), self.recipe.pretrain, self.sizes(inputs), self.weights, self.recipe.seed
-        )
+        architecture, recipe = self.new_architecture(inputs), self.recipe
+        return Course.counting(architecture, recipe.pretrain, self.sizes(inputs), self.weights, recipe.seed)
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
         course = self.course(inputs)
-        own, settings = course.architecture, {"objective": course.objective.model_dump(exclude_none=True)}
+        own, objective = course.architecture, course.objective.model_dump(exclude_none=True)
         if own.order:
-            return {"model": {"family": own.family, "order": own.order}, **settings}
-        settings |= {"learning_rate": course.schedule.learning_rate, "seed": course.seed}  # type: ignore[dict-item]
-        sampled = {} if course.reads_once else {"tokens": course.tokens, "phases": course.phases_by_token}
-        return {"model": {"family": own.family, "width": own.width}, **settings, **sampled}
+            return {"model": {"family": own.family, "order": own.order}, "objective": objective}
+        return {
+            "model": {"family": own.family, "width": own.width},
+            "objective": objective,
+            "learning_rate": course.schedule.learning_rate,
+            "seed": course.seed,
+        } | ({} if course.reads_once else {"tokens": course.tokens, "phases": course.phases_by_token})
 
     def forecast(self, inputs: Inputs) -> dict[str, Any]:
         shown = {key: value for key, value in self.settings(inputs).items() if key != "phases"}
@@ -59,10 +61,16 @@ class Count(Pretrain):
             raise Mistake("The corpus has too few words that recur. Add text, or lower tokenizer.min_count.")
         chunks = chunks_of(job.store, read_table(f"{job.inputs['shard'].path}/row_groups.parquet"))
         cpus = min(job.cluster.resources().cpus.values())
-        threads = min(cpus, settings.workers.max if settings.workers else cpus)
         fitting = Fitting(
-            *(course.architecture, tokenizer, course.objective, course.schedule, course.tokens, course.seed),
-            *(settings, threads, job.folder),
+            architecture=course.architecture,
+            tokenizer=tokenizer,
+            objective=course.objective,
+            schedule=course.schedule,
+            tokens=job.inputs["shard"].stats["tokens"] if course.reads_once else course.tokens,
+            seed=course.seed,
+            placement=settings,
+            threads=min(cpus, settings.workers.max if settings.workers else cpus),
+            folder=job.folder,
         )
         fit = {"ngram": _ngrams, "glove": _glove, "word2vec": _word2vec}[course.architecture.family]
         files, stats = fit(job, fitting, chunks, course)
@@ -71,13 +79,13 @@ class Count(Pretrain):
         warning = f"{course.architecture.family} counts each document once, so tokens, weights and phases don't apply."
         stats |= {
             "train_seconds": max(stats.get("train_seconds", 0), time.monotonic() - started),
-            "tokens": job.inputs["shard"].stats["tokens"] if course.reads_once else course.tokens,
+            "tokens": fitting.tokens,
             "epochs": course.epochs,
             "continued_from": None,
             "rollbacks": [],
             "warnings": [warning] if ignored else [],
             "device": "cpu",
-            "workers": threads,
+            "workers": fitting.threads,
         }
         return Output.of_folder(files, stats)
 
@@ -94,58 +102,45 @@ def _shuffle(job: Job, chunks: Sequence["Chunk"], count: Callable[..., Any], *ar
     return list(map(list, zip(*parts, strict=True)))
 
 
-def _awaited(job: Job, references: list[Any]) -> list[Any]:
+def _reduce(job: Job, function: Callable[..., Any], calls: Iterable[tuple[Any, ...]]) -> list[Any]:
+    """References to the results, once all are there."""
     job.terminal.note("counting")
-    for done in range(len(references)):
-        job.cluster.connect().wait(references, num_returns=done + 1, fetch_local=False)
-        job.terminal.progress(done + 1, len(references), "partitions")
+    references = [job.cluster.submit(function, *arguments) for arguments in calls]
+    for done in range(1, len(references) + 1):
+        job.cluster.connect().wait(references, num_returns=done, fetch_local=False)
+        job.terminal.progress(done, len(references), "partitions")
     return references
 
 
-def _ngrams(job: Job, fitting: "Fitting", chunks: Sequence["Chunk"], course: Course) -> "Outcome":
+def _ngrams(job: Job, fitting: "Fitting", chunks: Sequence["Chunk"], course: Course) -> Any:
     from pfm_core.counting import kneser_ney
 
-    tokenizer, submit = read_tokenizer(fitting.tokenizer), job.cluster.submit
+    tokenizer, held_out = read_tokenizer(fitting.tokenizer), f"{job.inputs['shard'].path}/held_out.parquet"
     parts = _shuffle(job, chunks, kneser_ney.windows, fitting.architecture.order, (tokenizer.bos_id, tokenizer.eos_id))
-    levels = _awaited(
-        job, [submit(kneser_ney.count, each, tokenizer.bos_id, fitting.objective.prune) for each in parts]
-    )
+    levels = _reduce(job, kneser_ney.count, ((each, tokenizer.bos_id, fitting.objective.prune) for each in parts))
     job.terminal.note("writing the model")
-    outcome: Outcome = job.cluster.get(
-        submit(kneser_ney.fit, fitting, levels, f"{job.inputs['shard'].path}/held_out.parquet")
-    )
-    return outcome
+    return job.cluster.get(job.cluster.submit(kneser_ney.fit, fitting, levels, held_out))
 
 
-def _glove(job: Job, fitting: "Fitting", chunks: Sequence["Chunk"], course: Course) -> "Outcome":
+def _glove(job: Job, fitting: "Fitting", chunks: Sequence["Chunk"], course: Course) -> Any:
     from pfm_core.counting import glove, pairs
 
-    parts = _shuffle(
-        job, chunks, pairs.co_occurrences, fitting.objective.window, read_tokenizer(fitting.tokenizer).unknown_id
-    )
-    stored = [
-        job.cluster.submit(glove.store_counts, each, f"{job.folder}/counts/{n}", fitting.seed)
-        for n, each in enumerate(parts)
-    ]
-    fitting = replace(
-        fitting, schedule=replace(fitting.schedule, steps=(fitting.objective.iterations or 1) * len(parts))
-    )
-    outcome: Outcome = job.watch(glove.fit, fitting, _awaited(job, stored), cpus=fitting.threads, unit="steps")
-    return outcome
+    unknown_id, settings = read_tokenizer(fitting.tokenizer).unknown_id, fitting.objective
+    parts = _shuffle(job, chunks, pairs.co_occurrences, settings.window, unknown_id)
+    calls = ((each, f"{job.folder}/counts/{number}", fitting.seed) for number, each in enumerate(parts))
+    schedule = replace(fitting.schedule, steps=(settings.iterations or 1) * len(parts))
+    arguments = replace(fitting, schedule=schedule), _reduce(job, glove.store_counts, calls)
+    return job.watch(glove.fit, *arguments, cpus=fitting.threads, unit="steps")
 
 
-def _word2vec(job: Job, fitting: "Fitting", chunks: Sequence["Chunk"], course: Course) -> "Outcome":
+def _word2vec(job: Job, fitting: "Fitting", chunks: Sequence["Chunk"], course: Course) -> Any:
     from pfm_core.counting import pairs, word2vec
     from pfm_core.shards.mixture import Mixture
 
-    job.terminal.note("counting")
     calls = [(chunk, fitting.architecture.vocab_size) for chunk in chunks]
     counts = sum(each for _, each in job.cluster.each(pairs.word_counts, calls))
     parts = _shuffle(job, chunks, pairs.neighbours) if fitting.objective.phrases else []
-    phrases = _awaited(
-        job, [job.cluster.submit(word2vec.find_phrases, each, counts, fitting.tokenizer) for each in parts]
-    )
+    phrases = _reduce(job, word2vec.find_phrases, ((each, counts, fitting.tokenizer) for each in parts))
     listing = f"{job.inputs['shard'].path}/row_groups.parquet"
     mixture = functools.partial(Mixture, job.store, listing, course.phases, course.context, course.seed)
-    outcome: Outcome = job.watch(word2vec.fit, fitting, mixture, counts, phrases, cpus=fitting.threads, unit="steps")
-    return outcome
+    return job.watch(word2vec.fit, fitting, mixture, counts, phrases, cpus=fitting.threads, unit="steps")

@@ -11,6 +11,7 @@ from pfm_flows.lineage import Lineage
 from pfm_flows.production import Production, model_digests
 from pfm_flows.stages.evaluate import Evaluate
 from pfm_flows.stages.job import Job
+from pfm_flows.stages.pretrain import Adopt
 from pfm_flows.stages.stage import Inputs, Occasion, Output, Stage
 
 HELD_OUT = "pretrain.bits_per_byte"
@@ -31,6 +32,13 @@ class Promote(Stage):
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
         return {"recipe": self.recipe.name, "conditions": "; ".join(each.text for each in self.conditions) or "none"}
+
+    def check(self, inputs: Inputs) -> None:
+        if (
+            any(each.score == HELD_OUT for each in self.conditions)
+            and (own := Adopt(self.occasion).outcome()).output != "next"
+        ):
+            raise Mistake(f"promote: {own.description} has no score {HELD_OUT}. Name an evaluation's instead.")
 
     def run(self, job: Job) -> Output:
         production = Production.of_recipe(self.recipe)

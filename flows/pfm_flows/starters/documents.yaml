@@ -13,6 +13,7 @@ sources:
 
 pretrain:
   model: {size: 1m}     # up to 7b; or give layers, width, heads and context
+  # model: {family: modernbert}   # or bert, t5, word2vec, ...; the objective and the tokenizer follow
   # tokens: 20M
   # workers: 2          # training processes, one per GPU; or {min: 2, max: 8}
 

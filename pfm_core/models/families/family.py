@@ -32,7 +32,6 @@ class Family:
     options: Keys = field(default_factory=dict)  # of the objective, where they are not its usual ones
     tokenizer: Keys = field(default_factory=dict)  # the defaults of its settings
     specials: str = "gpt"  # in `pfm_tokenizers.specials.SPECIALS`
-    pace: float = 1  # the learning rates, relative to the usual ones
     new: bool = True  # whether we make models of it, and don't only load them
 
     # Without the rest, `transformers` lacks the family, and its folders have our own names.

@@ -49,14 +49,11 @@ def denoise(series: Series, places: Sequence[int]) -> Rows:
     noise, passages, owners = settings.noise or [], original, original.owners
     if "permutation" in noise:
         begins = series.lexicon.sentence_starts(passages)
-        passages = passages.take(
-            shuffled(owners, passages.luck("sentence", np.flatnonzero(begins))[begins.cumsum() - 1])
-        )
+        turns = passages.luck("sentence", np.flatnonzero(begins))
+        passages = passages.take(shuffled(owners, turns[begins.cumsum() - 1]))
     if "rotation" in noise:
         turns = (passages.luck("rotation", passages.starts) * passages.lengths).astype(int)
-        passages = passages.take(
-            passages.starts[owners] + (passages.offsets + turns[owners]) % passages.lengths[owners]
-        )
+        passages = passages.rotated(turns)
 
     kept, marked = np.ones(len(owners), bool), np.zeros(len(owners), bool)
     rate = (settings.rate or 0) / (1 + ({"infilling", "deletion"} <= set(noise)))

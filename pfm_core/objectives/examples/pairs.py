@@ -26,10 +26,8 @@ def swapped(passages: Passages, lexicon: Lexicon) -> tuple[Passages, Array]:
     """In half of the passages, the second part comes first. Those have the label 1."""
     tails, starts = _tails(passages, lexicon, passages.luck("cut")), passages.starts
     turned = (passages.luck("swap", starts) < 0.5) & (tails > 0)
-    owners, lengths = passages.owners, passages.lengths
-    order = starts[owners] + (passages.offsets - (tails * turned)[owners]) % lengths[owners]
-    seconds = np.where(turned, lengths - tails, tails)
-    return replace(passages.take(order), seconds=seconds), np.where(tails > 0, turned, IGNORE)
+    seconds = np.where(turned, passages.lengths - tails, tails)
+    return replace(passages.rotated(-tails * turned), seconds=seconds), np.where(tails > 0, turned, IGNORE)
 
 
 def exchanged(series: Series, places: Sequence[int]) -> tuple[Passages, Array]:
@@ -41,9 +39,8 @@ def exchanged(series: Series, places: Sequence[int]) -> tuple[Passages, Array]:
     both = series.passages([each for place in places for each in (place & ~1, place | 1)])
     couples, count = both.rows // 2, len(both.lengths)
     ranked = np.lexsort((-both.lengths, couples))
-    leading = np.flatnonzero(
-        ((np.arange(count) - couples.searchsorted(couples)) % 2 == 0)[:-1] & (np.diff(couples) == 0)
-    )
+    is_even = (np.arange(count) - couples.searchsorted(couples)) % 2 == 0
+    leading = np.flatnonzero(is_even[:-1] & (np.diff(couples) == 0))
     longer, shorter = ranked[leading], ranked[leading + 1]
 
     stops, wanted = both.starts + both.lengths, np.zeros(count)
