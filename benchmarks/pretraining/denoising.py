@@ -80,12 +80,12 @@ def compare(corpus, family):
     shape = {"family": family, **SHAPE}
     architecture = Shape(**shape).architecture(shape.get("size", "1m"), corpus.tokenizer.vocab_size)
     plain = [{"bf16": True, "attention": each, "compiled": False} for each in ("sdpa", "eager")[: 2 - GPU]]
-    best = max(plain, key=lambda setup: peer(corpus, architecture, False, 4, **setup))
+    best = max(plain, key=lambda setup: peer(corpus, architecture, False, 3, **setup))
     step = BATCH * architecture.context
     settings = {"model": shape, "optimizer": "adamw", "tokens": STEPS * step, "batch_tokens": step}
     settings["objective"] = "span-corruption" if architecture.encoder_layers else "mlm"
     contestants = {
-        "Trainer as it comes": lambda: peer(corpus, architecture, False, 6, "sdpa", bf16=GPU, compiled=False),
+        "Trainer as it comes": lambda: peer(corpus, architecture, False, 3, "sdpa", bf16=GPU, compiled=False),
         f"Trainer in bf16 with {best['attention']}": lambda: peer(corpus, architecture, False, STEPS, **best),
         "the same on joined documents": lambda: peer(corpus, architecture, True, STEPS, **best),
         "the same compiled": lambda: peer(corpus, architecture, True, STEPS, **best | {"compiled": True}),

@@ -56,10 +56,9 @@ class Fitting:
                 if step % self.placement.log_every == 0 or step == steps:
                     loss = total / count if count else math.nan
                     log.add({"step": step, "tokens": self.tokens * step // steps, "loss": loss, "seconds": seconds})
-                waited = time.monotonic() - saved_at
-                if step < steps and (
-                    waited >= every.total_seconds() if isinstance(every, timedelta) else not step % every
-                ):
+                waited = timedelta(seconds=time.monotonic() - saved_at)
+                is_due = waited >= every if isinstance(every, timedelta) else step % every == 0
+                if is_due and step < steps:
                     log.flush()
                     self._save(state, step, seconds)
                     saved_at = time.monotonic()

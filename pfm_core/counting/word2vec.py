@@ -132,9 +132,8 @@ def fit(
             tokens = _joined(tokens, phrases, len(counts), unknown_id, random.random(len(tokens)))
         words = tokens[random.random(len(tokens)) < keeping[tokens]]
         reaches, turned = random.integers(1, window + 1, len(words)), noise[random.integers(1 << _NOISE_BITS) :]
-        return _learn(
-            words, reaches, turned, negatives, inputs, outputs, schedule.rate_at(step), settings.kind == "cbow"
-        )
+        rate, cbow = schedule.rate_at(step), settings.kind == "cbow"
+        return _learn(words, reaches, turned, negatives, inputs, outputs, rate, cbow)
 
     stats = fitting.run({"inputs": inputs, "outputs": outputs}, update, progress)
     names = _names(phrases, tokenizer.tokens)

@@ -237,6 +237,7 @@ def test_hub_models_agree_with_transformers(name):
     [
         ({"model_type": "mamba"}, "qwen3, llama, gpt2, .*bert"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "rope_type: yarn"),
+        ({"hidden_size": None}, "whole shape"),
         ({"pfm_format": 99}, "newer pfm"),
         (
             {

@@ -11,16 +11,12 @@ from typer.testing import CliRunner
 import pfm_core
 import pfm_flows
 from pfm_core.errors import Mistake
-from pfm_core.models.families import FAMILIES
 from pfm_flows.cli import app
 from samples import TINY_MODEL, change, gibberish, read_jsonl, reviews, stories, write_jsonl, write_recipe
 
-QUICK = ["bert", "word2vec", "ngram"]
-SLOW = ["t5", "electra", "elmo", "glove"]
-
-
-def marks(name):
-    return [] if name in QUICK else [pytest.mark.slow] + [pytest.mark.lengthy] * (name not in SLOW)
+# One of each way through the pipeline. The contract test has every neural family, and `benchmarks/families.py` runs all.
+FAMILIES = ["bert", "ngram", *(pytest.param(name, marks=pytest.mark.slow) for name in ("t5", "word2vec", "glove"))]
+FAMILIES += [pytest.param(name, marks=[pytest.mark.slow, pytest.mark.lengthy]) for name in ("electra", "elmo")]
 
 
 @pytest.fixture(scope="module")
@@ -43,14 +39,7 @@ def command(*arguments):
     return json.loads(result.stdout) if "--json" in arguments else result.stdout
 
 
-@pytest.mark.parametrize(
-    "family",
-    [
-        pytest.param(name, marks=marks(name))
-        for name in FAMILIES
-        if name not in ("qwen2", "qwen3", "llama", "gpt2", "mistral", "distilbert", "xlm-roberta")
-    ],
-)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_runs_through_the_pipeline(recipe, family):
     mood = {
         "mood": {
@@ -66,7 +55,7 @@ def test_a_family_runs_through_the_pipeline(recipe, family):
     }
     if family == "ngram":
         mood, evaluate = {}, {"prose": {"task": "perplexity", "data": "dev.jsonl"}}
-    elif FAMILIES[family].tokenizer.get("kind") == "unigram":  # which learns few whole words from so little
+    elif family == "t5":  # whose tokenizer learns few whole words from so little
         del evaluate["pairs"]
     stages = run(recipe, family, finetune=mood, evaluate=evaluate)
     assert pfm_core.load(stages["pretrain"]["path"]).architecture.family == family

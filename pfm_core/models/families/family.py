@@ -78,9 +78,11 @@ class Family:
             require(config, {**self.fixed, "rope_type": "default"})
             fields = {ours: config.get(key) for key, ours in self.config.items()}
             special = self.read(config)
+            architecture = replace(self.architecture(**{**fields, **special}), **special)
         except ValueError as error:
             raise Mistake(f"{model} has {error}.") from None
-        architecture = replace(self.architecture(**{**fields, **special}), **special)
+        except (KeyError, TypeError) as error:
+            raise Mistake(f"{model}: its config.json does not give the whole shape ({error}).") from None
 
         named = "".join(config.get("architectures") or ())
         outputs = [output for output, name in self.classes.items() if name == named]
