@@ -113,13 +113,14 @@ def test_pairs_are_balanced_and_only_their_text_tells_the_label(real, name):
             assert (ids[0], ids[len(first) + 1], ids[-1]) == tuple(each.id for each in series.tokenizer.frames[1])
             if min(len(first), len(second)) >= 2:
                 goes_on = tuple(first[-2:] + second[:2]) in whole
-                ending = series.tokenizer.decode((second if label and name == "albert" else first)[-2:])
-                found[label].append((goes_on, bool(set(ending) & set(".?!\n")), len(first), len(second)))
+                ends = [bool(set(series.tokenizer.decode(text[-2:])) & set(".?!\n")) for text in (first, second)]
+                found[label].append((goes_on, *ends, len(first), len(second)))
     true, false = (np.mean(found[label], axis=0) for label in (0, 1))
     assert len(found[1]) / len(found[0]) == pytest.approx(1, abs=0.15)
     assert (true[0], false[0]) == pytest.approx((1, 0), abs=0.12)
     assert min(true[1], false[1]) > 0.9  # cut between sentences
-    assert true[2:] == pytest.approx(false[2:], rel=0.12)
+    assert true[2] == pytest.approx(false[2], abs=0.06)
+    assert true[3:] == pytest.approx(false[3:], rel=0.12)
 
 
 @pytest.mark.parametrize(("name", "kind"), [pair for pair in EVERY if pair[0] in ("bert", "electra", "xlnet")])

@@ -14,7 +14,7 @@ from pfm_core.errors import Mistake
 from pfm_flows.cli import app
 from samples import TINY_MODEL, change, gibberish, read_jsonl, reviews, stories, write_jsonl, write_recipe
 
-# One of each way through the pipeline. The contract test has every neural family, and `benchmarks/families.py` runs all.
+# One of each way through the pipeline. The contract test has all neural families, and the benchmarks run all.
 FAMILIES = ["bert", "ngram", *(pytest.param(name, marks=pytest.mark.slow) for name in ("t5", "word2vec", "glove"))]
 FAMILIES += [pytest.param(name, marks=[pytest.mark.slow, pytest.mark.lengthy]) for name in ("electra", "elmo")]
 

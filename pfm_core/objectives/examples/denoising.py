@@ -53,7 +53,8 @@ def denoise(series: Series, places: Sequence[int]) -> Rows:
         passages = passages.take(shuffled(owners, turns[begins.cumsum() - 1]))
     if "rotation" in noise:
         turns = (passages.luck("rotation", passages.starts) * passages.lengths).astype(int)
-        passages = passages.rotated(turns)
+        offsets = (passages.offsets + turns[owners]) % passages.lengths[owners]
+        passages = passages.take(passages.starts[owners] + offsets)
 
     kept, marked = np.ones(len(owners), bool), np.zeros(len(owners), bool)
     rate = (settings.rate or 0) / (1 + ({"infilling", "deletion"} <= set(noise)))

@@ -52,7 +52,7 @@ def next_sentences(series: Series, places: Sequence[int]) -> Rows:
 
 
 def ordered_sentences(series: Series, places: Sequence[int]) -> Rows:
-    passages, labels = pairs.swapped(series.passages(places), series.lexicon)
+    passages, labels = pairs.swapped(series, places)
     return _with_labels(_masked(series, passages), labels)
 
 

@@ -22,12 +22,33 @@ def _tails(passages: Passages, lexicon: Lexicon, liking: Array) -> Array:
     return np.asarray((stops - best) % passages.lengths)
 
 
-def swapped(passages: Passages, lexicon: Lexicon) -> tuple[Passages, Array]:
-    """In half of the passages, the second part comes first. Those have the label 1."""
-    tails, starts = _tails(passages, lexicon, passages.luck("cut")), passages.starts
-    turned = (passages.luck("swap", starts) < 0.5) & (tails > 0)
-    seconds = np.where(turned, passages.lengths - tails, tails)
-    return replace(passages.rotated(-tails * turned), seconds=seconds), np.where(tails > 0, turned, IGNORE)
+def swapped(series: Series, places: Sequence[int]) -> tuple[Passages, Array]:
+    """In half of the passages, two runs of sentences change places. Those have the label 1.
+
+    Where a sequence cuts a document off, the broken sentence stays at the edge, or it would give the order away.
+    A passage with too few sentences is cut between words instead.
+    """
+    tokens, lexicon = series.sequences.tokens(places), series.lexicon
+    passages = Passages.of(tokens[:, :-1], places, series.seed)
+    rows, starts, lengths = passages.rows, passages.starts, passages.lengths
+    owners, offsets, luck = passages.owners, passages.offsets, passages.luck("cut")
+    cut_before = (np.diff(rows, prepend=-1) > 0) & (tokens[rows, 0] >= 0)
+    cut_after = (np.diff(rows, append=len(tokens)) > 0) & (tokens[rows, -2:] >= 0).all(1)
+
+    firsts, cuts, lasts = np.zeros((3, len(lengths)), int)
+    for begins in (lexicon.word_starts(passages), lexicon.sentence_starts(passages)):
+        first = cut_before * np.minimum.reduceat(np.where(begins & (offsets > 0), offsets, lengths[owners]), starts)
+        last = np.where(cut_after, np.maximum.reduceat(begins * offsets, starts), lengths)
+        usable = begins & (offsets > first[owners]) & (offsets < last[owners])
+        chosen = np.lexsort((usable + luck, owners))[starts + lengths - 1]
+        firsts, cuts, lasts = np.where(usable[chosen], [first, offsets[chosen], last], [firsts, cuts, lasts])
+
+    turned = (passages.luck("swap", starts) < 0.5) & (cuts > 0)
+    middles = np.where(turned, cuts, firsts)  # where the run that comes first begins
+    bounds = np.array([[0 * firsts, middles, firsts, lasts], [firsts, lasts, middles, lengths]])
+    order = ranges((starts + bounds[0]).T.ravel(), (bounds[1] - bounds[0]).T.ravel())
+    seconds = (cuts > 0) * (lengths - np.where(turned, firsts + lasts - cuts, cuts))
+    return replace(passages.take(order), seconds=seconds), np.where(cuts > 0, turned, IGNORE)
 
 
 def exchanged(series: Series, places: Sequence[int]) -> tuple[Passages, Array]:

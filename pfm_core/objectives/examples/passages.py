@@ -77,11 +77,6 @@ class Passages:
         lengths = np.bincount(self.owners[indices], minlength=len(self.lengths))
         return replace(self, ids=self.ids[indices], keys=self.keys[indices], lengths=lengths)
 
-    def rotated(self, turns: Array) -> "Passages":
-        """Each begins that many tokens further on, and ends with those."""
-        owners = self.owners
-        return self.take(self.starts[owners] + (self.offsets + turns[owners]) % self.lengths[owners])
-
     def spans(self, begins: Array | None, chances: Array, rate: float) -> tuple[Array, Array]:
         """The starts and lengths of spans that don't overlap, and hold `rate` of each passage's tokens on average.
 
