@@ -62,7 +62,7 @@ def family(name):
 
 def encoder():
     model = {"family": "modernbert", "layers": 3, "width": 128, "context": 128}
-    pretrain = {"model": model, "tokens": "6M"}
+    pretrain = {"model": model, "tokens": "4M"}
     stats = run(**CORPUS, pretrain=pretrain, tokenizer={"kind": "wordpiece", "lowercase": True})["pretrain"]
     report("pretraining", round(stats["train_seconds"]), stats["held_out"])
     pfm_flows.export(folder / "recipe.yaml", "pretrain", folder / "pretrained")

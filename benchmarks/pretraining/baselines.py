@@ -99,7 +99,7 @@ def trainer_rate(architecture, ids, device, bf16, attention, compiled):
     return ids[0].numel() * trainer_steps(model, examples, None, ids.shape[1], device, bf16, compiled)
 
 
-def trainer_steps(model, examples, collator, batch_size, device, bf16, compiled):
+def trainer_steps(model, examples, collator, batch_size, device, bf16, compiled, parts=1):
     """Steps per second, over the second half of a pass."""
     times = []
 
@@ -112,7 +112,8 @@ def trainer_steps(model, examples, collator, batch_size, device, bf16, compiled)
         arguments = transformers.TrainingArguments(
             folder,
             max_steps=len(examples) // batch_size,
-            per_device_train_batch_size=batch_size,
+            per_device_train_batch_size=batch_size // parts,
+            gradient_accumulation_steps=parts,
             optim="adamw_torch_fused",
             bf16=bf16,
             torch_compile=compiled,

@@ -79,7 +79,10 @@ def peer(corpus, architecture, joined, steps, attention, **setup):
 def compare(corpus, family):
     shape = {"family": family, **SHAPE}
     architecture = Shape(**shape).architecture(shape.get("size", "1m"), corpus.tokenizer.vocab_size)
-    plain = [{"bf16": True, "attention": each, "compiled": False} for each in ("sdpa", "eager")[: 2 - GPU]]
+    parts = 1 if GPU or architecture.encoder_layers else 8  # or an encoder's logits, 2 GB, would slow a CPU down
+    plain = [
+        {"bf16": True, "attention": each, "compiled": False, "parts": parts} for each in ("sdpa", "eager")[: 2 - GPU]
+    ]
     best = max(plain, key=lambda setup: peer(corpus, architecture, False, 3, **setup))
     step = BATCH * architecture.context
     settings = {"model": shape, "optimizer": "adamw", "tokens": STEPS * step, "batch_tokens": step}
