@@ -167,7 +167,7 @@ def counting_schedule(
 ) -> tuple[Schedule, dict[int, BySource]]:
     """In sequences of `COUNTING_CONTEXT` tokens. A model that reads each document once has them all in one step."""
     kind = objective_of(settings, architecture).kind
-    rate = settings.learning_rate or (0.025 if kind == "skip-gram" else 0.05)  # those of the papers' programs
+    rate = settings.learning_rate or (0.1 if kind == "cbow" else 0.05)  # for word2vec, twice those of its program
     if architecture.family != "word2vec":
         everything = sum(size // COUNTING_CONTEXT + 2 for size in sizes.values() if size)
         return Schedule(1, everything, "adagrad", rate, 0, 0, None), {0: dict.fromkeys(weights, 1)}
