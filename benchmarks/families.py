@@ -4,6 +4,7 @@ Usage: python benchmarks/families.py DATA FOLDER [FAMILY ... | encoder]
 """
 
 import gzip
+import itertools
 import random
 import statistics
 import sys
@@ -25,10 +26,12 @@ EXAMPLES = 8000  # of SST-2's
 data, folder = (Path(each).resolve() for each in sys.argv[1:3])
 folder.mkdir(exist_ok=True)
 header, *rows = gzip.decompress((data / "tasks/glue/SST-2/train.tsv.gz").read_bytes()).decode().splitlines()
-(folder / "train.tsv").write_text("\n".join([header, *random.Random(0).sample(rows, EXAMPLES)]))
+rows = random.Random(0).sample(rows, EXAMPLES)
+for count in (1000, EXAMPLES):
+    (folder / f"train-{count}.tsv").write_text("\n".join([header, *rows[:count]]))
 SENTIMENT = {"task": "classify", "columns": {"text": "sentence"}}
 SST2 = {
-    "finetune": {"sst2": SENTIMENT | {"train": "train.tsv", "epochs": 1}},
+    "finetune": {"sst2": SENTIMENT | {"train": f"train-{EXAMPLES}.tsv", "epochs": 1}},
     "evaluate": {"sst2": SENTIMENT | {"data": str(data / "tasks/glue/SST-2/dev.tsv.gz")}},
 }
 WORDS = {
@@ -68,10 +71,11 @@ def encoder():
     pfm_flows.export(folder / "recipe.yaml", "pretrain", folder / "pretrained")
     trained = pfm_core.load(folder / "pretrained")
     save_model(Blueprint.new(trained.architecture, trained.tokenizer, 0).build(), str(folder / "untrained"))
-    for start in ("untrained", "pretrained"):
-        runs = [run(**SST2, pretrain={"from": start}, seed=seed) for seed in range(3)]
+    for (examples, epochs), start in itertools.product(((1000, 3), (EXAMPLES, 1)), ("untrained", "pretrained")):
+        finetune = {"sst2": SENTIMENT | {"train": f"train-{examples}.tsv", "epochs": epochs}}
+        runs = [run(**SST2 | {"finetune": finetune}, pretrain={"from": start}, seed=seed) for seed in range(3)]
         accuracies = [each["evaluate.sst2"]["metrics"]["accuracy"] for each in runs]
-        report(start, *accuracies, statistics.fmean(accuracies))
+        report(examples, start, *accuracies, statistics.fmean(accuracies))
 
 
 with embedded_ray(), server.connection():
