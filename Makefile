@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+HUB_MODELS ?= $(shell cat tests/hub-models.txt)
 
 .PHONY: install demo lint test test-full hub-models services kenlm docs
 
@@ -28,7 +29,7 @@ test-full: hub-models services kenlm
 
 # Tests never download; those that compare with these models are skipped without them.
 hub-models: install
-	for model in $$(cat tests/hub-models.txt); do \
+	for model in $(HUB_MODELS); do \
 		$(BIN)/hf download --quiet $$model --exclude '*/*' \
 			--include '*.json' --include vocab.txt --include model.safetensors || exit; \
 	done

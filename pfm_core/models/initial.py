@@ -41,7 +41,8 @@ def _aim_at_neighbours(name: str, weight: Tensor, architecture: Architecture) ->
         weight[: 2 * waves] = torch.eye(2 * waves, weight.shape[1])
     elif waves and (found := re.fullmatch(r"blocks\.(\d+)\.attention\.(query|key)\.weight", name)):
         gain = (4 * architecture.head_width**0.5 / waves) ** 0.5  # for the same scores at any size
-        for head in range(min(2, architecture.heads)):
+        is_last = architecture.shared or int(found[1]) == architecture.layers - 1
+        for head in range(min(2, architecture.heads - is_last)):  # a classifier needs one that reads the whole text
             angles = frequencies * (-1) ** (head + int(found[1])) * (found[2] == "key")
             turns = torch.stack([angles.cos(), angles.sin(), -angles.sin(), angles.cos()], -1).view(-1, 2, 2)
             weight[head * architecture.head_width :][: 2 * waves, : 2 * waves] = gain * torch.block_diag(*turns)

@@ -68,7 +68,7 @@ def test_the_cosine_rises_and_then_falls_to_nothing():
 def test_the_count_of_parameters_leaves_out_only_vectors(family):
     architecture = Shape(family=family).architecture("5m", 1000)
     matrices = sum(shape.numel() for shape in parameter_shapes(architecture).values() if len(shape) == 2)
-    assert architecture.matrix_parameters + architecture.input_parameters == matrices
+    assert architecture.parameters == matrices
 
 
 @pytest.mark.parametrize("size", SIZES)

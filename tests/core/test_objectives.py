@@ -59,6 +59,7 @@ def target_rate(series, rows):
 @pytest.mark.parametrize(
     ("name", "rate"), [("bert", 0.15), ("roberta", 0.15), ("albert", 0.15), ("spanbert", 0.15), ("modernbert", 0.3)]
 )
+@pytest.mark.slow
 def test_masking_has_the_rate_and_is_80_10_10(real, name, rate):
     rows = (series := real(name)).rows(PLACES)
     ids, targets = rows.ids[rows.targets != IGNORE], rows.targets[rows.targets != IGNORE]
@@ -71,6 +72,7 @@ def test_masking_has_the_rate_and_is_80_10_10(real, name, rate):
 
 
 @pytest.mark.parametrize("name", ["bert", "roberta", "albert"])
+@pytest.mark.slow
 def test_whole_words_are_masked_together(real, name):
     rows = (series := real(name, kind="mlm", whole_word=True)).rows(PLACES)
     spelt = [series.tokenizer.spellings[token] for token in restored(rows).ravel()]
@@ -82,6 +84,7 @@ def test_whole_words_are_masked_together(real, name):
 
 
 @pytest.mark.parametrize(("name", "chances"), [("spanbert", 0.8 ** np.arange(10)), ("albert", 1 / np.arange(1, 4))])
+@pytest.mark.slow
 def test_spans_have_the_papers_lengths_in_words(real, name, chances):
     """At a low rate, so that few spans touch."""
     series, places = real(name, kind="mlm", rate=0.02), range(1600)
@@ -91,6 +94,7 @@ def test_spans_have_the_papers_lengths_in_words(real, name, chances):
     assert lengths[: len(chances)] / lengths.sum() == pytest.approx(chances / chances.sum(), abs=0.03)
 
 
+@pytest.mark.slow
 def test_masks_are_drawn_anew_in_each_epoch(real):
     series = real("roberta")
     tokens = series.sequences.tokens([0])
@@ -100,6 +104,7 @@ def test_masks_are_drawn_anew_in_each_epoch(real):
 
 
 @pytest.mark.parametrize("name", ["bert", "albert"])
+@pytest.mark.slow
 def test_pairs_are_balanced_and_only_their_text_tells_the_label(real, name):
     series, places, found = real(name), range(1600), {0: [], 1: []}
     rows, whole = (
@@ -144,6 +149,7 @@ def test_an_example_is_the_same_in_any_batch_but_not_under_any_seed(name, kind):
     assert examples([]) == examples([10**6]) or kind == "causal"
 
 
+@pytest.mark.slow
 def test_span_corruption_has_t5s_rates_and_loses_nothing(real):
     rows, spans = (series := real("t5")).rows(PLACES), []
     sentinels = series.tokenizer.sentinels
@@ -160,6 +166,7 @@ def test_span_corruption_has_t5s_rates_and_loses_nothing(real):
     assert np.mean(np.array(spans) == 1) == pytest.approx(1 / 3, abs=0.03)  # as cuts at random places give
 
 
+@pytest.mark.slow
 def test_infilling_has_poisson_spans_with_one_mask_each(real):
     series = real("bart", noise="infilling")
     assert len(plain(series, itertools.chain(*documents(series.rows(PLACES).source)))) / len(
@@ -176,6 +183,7 @@ def test_infilling_has_poisson_spans_with_one_mask_each(real):
     assert np.bincount(gaps)[:6] / len(gaps) == pytest.approx(poisson, abs=0.025)
 
 
+@pytest.mark.slow
 def test_deletion_rotation_and_permutation(real):
     def damaged(noise):
         rows = (series := real("bart", noise=noise)).rows(PLACES)
@@ -209,6 +217,7 @@ def test_deletion_rotation_and_permutation(real):
     )  # only sentences' ends meet others
 
 
+@pytest.mark.slow
 def test_xlnet_predicts_one_token_in_six_in_short_spans_and_random_order(real):
     rows = (series := real("xlnet")).rows(PLACES)
     order, is_target = rows.extras["order"], rows.targets != IGNORE

@@ -100,7 +100,7 @@ def test_outputs_change_only_with_a_stage_version(chain):
     """If this fails, raise `version` in the stage whose output changed, so that users' caches rerun it."""
     recipe, stages = chain
     versions = {name: stage.version for name, stage in open_pipeline(load_recipe(recipe)).stages.items()}
-    assert versions == dict.fromkeys(DATA + MODELS, 1) | {"shard": 2, "pretrain": 2, "finetune.mood": 2}
+    assert versions == dict.fromkeys(DATA + MODELS, 1) | {"tokenizer": 2, "shard": 2, "pretrain": 3, "finetune.mood": 2}
     assert storage.digest(shard_rows(recipe, stages)) == "bdb519764f00534d6e38b7ee26c9a6f3"
     assert stages["pretrain"]["stats"]["loss"] == pytest.approx(1.0158, abs=2e-3)
     assert stages["evaluate.fluency"]["stats"]["metrics"]["bits_per_byte"] == pytest.approx(0.4163, abs=2e-3)

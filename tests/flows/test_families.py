@@ -15,8 +15,9 @@ from pfm_flows.cli import app
 from samples import TINY_MODEL, change, gibberish, read_jsonl, reviews, stories, write_jsonl, write_recipe
 
 # One of each way through the pipeline. The contract test has all neural families, and the benchmarks run all.
-FAMILIES = ["bert", "ngram", *(pytest.param(name, marks=pytest.mark.slow) for name in ("t5", "word2vec", "glove"))]
-FAMILIES += [pytest.param(name, marks=[pytest.mark.slow, pytest.mark.lengthy]) for name in ("electra", "elmo")]
+FAMILIES = ["bert", "ngram", pytest.param("word2vec", marks=pytest.mark.slow)]
+LENGTHY = [pytest.mark.slow, pytest.mark.lengthy]
+FAMILIES += [pytest.param(name, marks=LENGTHY) for name in ("t5", "electra", "elmo", "glove")]
 
 
 @pytest.fixture(scope="module")
@@ -121,6 +122,7 @@ def test_preview_shows_the_examples_of_a_step(recipe):
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_an_encoder_is_trained_on_by_another_objective_and_swept(recipe):
     start = run(recipe, "bert")["pretrain"]
     settings = {"from": start["path"], "objective": "span-boundary", "tokens": "10k", "batch_tokens": 512}
