@@ -1,4 +1,5 @@
-"""word2vec beside gensim, on the same words with the same settings, for one pass. The n-gram model beside KenLM.
+"""word2vec beside gensim, on the same words with the same width, window, noise and subsampling, for one pass.
+Also the n-gram model beside KenLM.
 
 Usage: python benchmarks/words.py DATA FOLDER
 """
@@ -53,11 +54,9 @@ def word2vec():
                 known = words.take((each := ids.values.to_numpy())[each > 0]).to_pylist()
                 file.writelines(" ".join(known[at : at + 10_000]) + "\n" for at in range(0, len(known), 10_000))
 
-    for kind, rate in (("skip-gram", 0.05), ("cbow", 0.1)):
+    for kind, rate in (("skip-gram", 0.025), ("cbow", 0.05)):  # gensim's rates, those of the original program
         started = time.perf_counter()
         settings = {"vector_size": 128, "sample": 1e-4, "min_count": 1, "epochs": 1, "workers": CORES}
-        # Each of its threads measures its own lines against all, so the rate would not come down to 0.
-        settings["min_alpha"] = rate * (1 - CORES)
         theirs = gensim.models.Word2Vec(corpus_file=str(text), sg=kind == "skip-gram", alpha=rate, **settings)
         report(kind, "gensim", f"{time.perf_counter() - started:.0f} s", *quality(theirs.wv))
         ours = family | {"pretrain.objective": {"kind": kind, "phrases": False}, "pretrain.tokens": tokens}
