@@ -26,7 +26,7 @@ def find_phrases(parts: Sequence[Array], counts: Array, tokenizer: str) -> Array
     firsts, seconds = found["first"], found["second"]
     scores = (found["count"] - _PHRASE_DISCOUNT) * counts.sum() / counts[firsts] / counts[seconds]
     found, taken = found[is_word[firsts] & is_word[seconds] & (scores > _PHRASE_SCORE)], set(known)
-    return found[np.array([name not in taken for name in _names(found, known)], bool)]
+    return np.asarray(found[np.array([name not in taken for name in _names(found, known)], bool)])
 
 
 def _names(phrases: Array, words: Sequence[str]) -> list[str]:

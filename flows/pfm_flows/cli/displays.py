@@ -118,7 +118,7 @@ def trace(answer: Answer) -> RenderableType:
 
 def preview(answer: Answer) -> RenderableType:
     title = Text(f"Step {answer['step']:,}: {', '.join(_settings(answer['objective']))}", "bold")
-    return Group(title, *(part for each in answer["examples"] for part in ("", *_example(each))))
+    return Group(title, *(part for each in answer["examples"] for part in (Text(), *_example(each))))
 
 
 def _example(example: Answer) -> Iterator[Text]:
