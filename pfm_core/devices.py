@@ -1,7 +1,19 @@
-"""Copies between the host and a GPU that leave the GPU's queue of work running."""
+"""Keep a device busy: copies that leave a GPU's queue of work running, and memory that a CPU need not ask for again."""
+
+import ctypes
+import platform
 
 import torch
 from torch import Tensor
+
+_MALLOC_OPTIONS = {-1: 1 << 30, -2: 1 << 26, -3: 1 << 30}  # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the system, which makes every step fault in its activations anew."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

@@ -51,6 +51,14 @@ def _model_name(given: str, info: ValidationInfo) -> str:
     return location if os.path.exists(location) or given.startswith((".", "~")) else given
 
 
+def _function(given: str, info: ValidationInfo) -> str:
+    file, _, name = given.rpartition(":")
+    if not file or not name.isidentifier():
+        raise ValueError(f"'{given}' should name a file and a function in it, as in mine.py:function")
+    return f"{locate(file, info)}:{name}"
+
+
+Function = Annotated[str, AfterValidator(_function)]
 Listed = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
 """For a list, of which one entry can stand alone."""
 Count = Annotated[int, BeforeValidator(_count), Field(gt=0)]

@@ -21,9 +21,9 @@ import ours
 from corpus import Corpus
 
 from pfm_core import storage
+from pfm_core.devices import keep_freed_memory
 from pfm_core.models.families import FAMILIES
 from pfm_core.models.settings import Shape
-from pfm_core.training.acceleration import keep_freed_memory
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")

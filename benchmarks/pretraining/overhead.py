@@ -34,7 +34,7 @@ def bare(folder, model):
 
     import pfm_core
     import pfm_core.training.zero
-    from pfm_core.training.acceleration import keep_freed_memory
+    from pfm_core.devices import keep_freed_memory
 
     keep_freed_memory()
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=int(os.environ["RANK"]), world_size=2)

@@ -20,8 +20,8 @@ import baselines
 import ours
 from corpus import Corpus
 
+from pfm_core.devices import keep_freed_memory
 from pfm_core.models.settings import Shape
-from pfm_core.training.acceleration import keep_freed_memory
 
 H100_FLOPS = 989e12  # dense bf16
 GPU = torch.cuda.is_available()

@@ -46,22 +46,30 @@ def status(recipe: Path, *, overrides: Overrides = ()) -> Answer:
     return {"stages": stages, "production": pipeline.production.report()}
 
 
-def export(recipe: Path, stage: str, destination: Path, *, overrides: Overrides = ()) -> None:
-    """Write the documents that a data stage kept, or a model's or tokenizer's Hugging Face folder."""
+def export(
+    recipe: Path, stage: str, destination: Path, *, format: str | None = None, overrides: Overrides = ()
+) -> None:
+    """Write the documents that a data stage kept, or a model's or tokenizer's Hugging Face folder.
+
+    With the `format` `peft`, write a LoRA finetune's adapter alone.
+    """
     from pfm_flows.production import Production
     from pfm_flows.recipe_file import load_recipe
-    from pfm_flows.stages.stage import export_folder
+    from pfm_flows.stages.stage import export_adapter, export_folder
 
+    if format not in (None, "peft"):
+        raise Mistake(f"There is no format '{format}'. Choose peft, or leave it out.")
     alias, _, finetune = stage.partition(".")
     if alias == "production":
-        export_folder(Production.of_recipe(load_recipe(recipe, overrides)).model(finetune), os.fspath(destination))
+        model = Production.of_recipe(load_recipe(recipe, overrides)).model(finetune)
+        (export_adapter if format else export_folder)(model, os.fspath(destination))
         return
     steps = _pipeline(recipe, overrides).plan()
     if stage not in steps:
         raise Mistake(f"There is no stage '{stage}'. {suggest(stage, [*steps, 'production'])}")
     if not (artifact := steps[stage].artifact):
         raise Mistake(f"{stage} is not up to date: {steps[stage].reason}. Run `pfm run --until {stage}` first.")
-    steps[stage].stage.export(artifact, os.fspath(destination))
+    (export_adapter if format else steps[stage].stage.export)(artifact, os.fspath(destination))
 
 
 def why(recipe: Path, document: str, *, overrides: Overrides = ()) -> Answer:
@@ -96,20 +104,35 @@ def trace(recipe: Path, step: int, *, production: bool = False, overrides: Overr
     return lineage.trace(pipeline.workspace, folder, step)
 
 
-def preview(recipe: Path, *, step: int = 1, examples: int = 3, overrides: Overrides = ()) -> Answer:
-    """Some examples of a step of the pretraining, with their targets. It first makes the shards, if need be."""
+def preview(
+    recipe: Path, stage: str | None = None, *, step: int = 1, examples: int = 3, overrides: Overrides = ()
+) -> Answer:
+    """Some examples of a `step` of the pretraining and of each task, or of one `stage`, with what is scored.
+
+    It first makes the shards, or for tasks alone the tokenizer, if need be.
+    """
     from pfm_flows.examples import examples_of
     from pfm_flows.pipeline import artifacts
     from pfm_flows.stages.pretrain import Pretrain
+    from pfm_flows.task_examples import task_examples
 
     pipeline = _pipeline(recipe, overrides)
-    if not isinstance(stage := pipeline.stages["pretrain"], Pretrain):
-        raise Mistake("The recipe has no `sources`, and so no pretraining to preview.")
-    stage.check_tokenizer(stage.course({}))
-    if "shard" not in (done := artifacts(pipeline.plan())):
-        run(recipe, until="shard", overrides=overrides)
+    chosen, first = pipeline.named(stage) if stage else list(pipeline.stages), pipeline.stages["pretrain"]
+    tasks = [name for name in chosen if name.startswith(("finetune.", "evaluate."))]
+    if not isinstance(first, Pretrain):
+        if not tasks:
+            raise Mistake(
+                "There is nothing to preview: without `sources`, only finetunes and evaluations have examples."
+            )
+        return {"tasks": task_examples(first, {}, tasks, examples)}
+    if not tasks and "pretrain" not in chosen:
+        raise Mistake(f"{stage} has no examples. Choose pretrain, a finetune or an evaluation.")
+    first.check_tokenizer(first.course({}))
+    if (needed := "shard" if "pretrain" in chosen else "tokenizer") not in (done := artifacts(pipeline.plan())):
+        run(recipe, until=needed, overrides=overrides)
         done = artifacts(_pipeline(recipe, overrides).plan())
-    return examples_of(stage, done, step, examples)
+    answer = examples_of(first, done, step, examples) if "pretrain" in chosen else {}
+    return answer | {"tasks": task_examples(first, done, tasks, examples)}
 
 
 def promote(

@@ -54,8 +54,8 @@ class Pipeline:
         self.production = Production.of(self.workspace, recipe.name)
         self.stages = {stage.name: stage for stage in stages_of(Occasion(recipe, listing, self.production))}
         self.data_only = recipe.on_new_data == "data-only" and bool(recipe.sources) and not (until or only)
-        self.forced = self._named(only) if only else []
-        wanted = set(self._named(until) if until else self.stages)
+        self.forced = self.named(only) if only else []
+        wanted = set(self.named(until) if until else self.stages)
         for stage in reversed(self.stages.values()):
             if stage.name in wanted:
                 wanted.update(stage.needs)
@@ -69,7 +69,7 @@ class Pipeline:
         inside = f"{self.workspace.root}/"
         return {key: url.removeprefix(inside) for key, url in origins.items() if url and url.startswith(inside)}
 
-    def _named(self, name: str) -> list[str]:
+    def named(self, name: str) -> list[str]:
         """The stage of that name, or for `finetune` and `evaluate` all of that kind."""
         if not (found := [stage for stage in self.stages if name in (stage, stage.partition(".")[0])]):
             raise Mistake(f"There is no stage '{name}'. {suggest(name, self.stages)}")

@@ -136,14 +136,13 @@ class Recipe(Settings):
             if finetune.origin not in models:
                 hint = suggest(finetune.origin, models)
                 raise ValueError(f"finetune.{name}.from: no model '{finetune.origin}' comes before it. {hint}")
+            if finetune.teacher in self.finetune.keys() - set(models):
+                raise ValueError(f"finetune.{name}.teacher: '{finetune.teacher}' must come before it")
             models.append(name)
         for name, evaluation in self.evaluate.items():
-            if (subject := self.subject_of(name)) not in models:
-                raise ValueError(f"evaluate.{name}.of: there is no model '{subject}'. {suggest(subject, models)}")
-            if subject != "pretrain" and (task := self.finetune[subject].task) != evaluation.task:
-                raise ValueError(f"evaluate.{name}.of: '{subject}' is trained to {task}, not for {evaluation.task}")
-            if evaluation.task == "classify" and subject == "pretrain" and self.sources:
-                raise ValueError(f"evaluate.{name}: classify needs a classifier. Name a finetune with `of`")
+            for key, model in {"of": self.subject_of(name), "against": evaluation.against}.items():
+                if model and model not in models:
+                    raise ValueError(f"evaluate.{name}.{key}: there is no model '{model}'. {suggest(model, models)}")
         return self
 
     @model_validator(mode="after")

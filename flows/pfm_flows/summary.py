@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -36,10 +36,35 @@ def duration(seconds: float) -> str:
 
 
 def scores(stats: Mapping[str, Any]) -> str:
-    parts = [f"{name.replace('_', ' ')} {value:.3f}" for name, value in stats["metrics"].items()]
-    if "majority_accuracy" in stats:
-        parts[0] += f" (majority class {stats['majority_accuracy']:.3f})"
-    return f"{', '.join(parts)} on {stats['examples']:,} examples"
+    """In one line, with the main score's interval."""
+    parts = [f"{name.replace('_', ' ')} {figure(value)}" for name, value in stats["metrics"].items()]
+    notes = [f"95%: {interval(ends)}" for ends in list(stats["intervals"].values())[:1] if ends]
+    notes += [f"majority class {stats['majority_accuracy']:.3f}"] if "majority_accuracy" in stats else []
+    parts[0] += f" ({'; '.join(notes)})" * bool(notes)
+    line = f"{', '.join(parts)} on {stats['examples']:,} examples"
+    for each in list(stats.get("against", {}).get("metrics", {}).values())[:1]:
+        line += (
+            f"; {each['difference']:+.3f} against {stats['against']['model']} (p = {each['p']:.2g})"
+            if each["interval"]
+            else ""
+        )
+    return "; ".join([line, *caveats(stats)])
+
+
+def caveats(stats: Mapping[str, Any]) -> list[str]:
+    places = {"corpus": "overlap the corpus", "train": "are training examples"}
+    counts = {"truncated": stats["truncated"]} | {
+        places[key]: each["examples"] for key, each in stats["overlap"].items()
+    }
+    return [f"{count:,} {what}" for what, count in counts.items() if count]
+
+
+def figure(value: float) -> str:
+    return f"{value:.3f}" if abs(value) < 1e6 else f"{value:.3g}"
+
+
+def interval(ends: Sequence[float] | None) -> str:
+    return " to ".join(map(figure, ends or ()))
 
 
 def headline(name: str, report: Report) -> str:
@@ -58,6 +83,11 @@ def headline(name: str, report: Report) -> str:
         parts += [f"{amount(stats['tokens'])} tokens"] + [f"loss {stats.get('loss', 0):.3f}"] * ("loss" in stats)
         held_out = [f"{term.replace('_', ' ')} {loss:.3f}" for term, loss in stats.get("held_out", {}).items()]
         held_out += [f"{bits:.3f} bits per byte"] if (bits := stats.get("bits_per_byte")) else []
+        parts += (
+            [f"validation {best['metric']} {best['score']:.3f} at step {best['step']:,}"]
+            if (best := stats.get("validation"))
+            else []
+        )
         return ", ".join(parts) + (f", held out {' and '.join(held_out)}" if held_out else "")
     if name == "shard":
         return f"{amount(stats['tokens'])} tokens in {stats['documents_out']:,} documents"

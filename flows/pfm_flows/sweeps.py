@@ -120,6 +120,6 @@ def _try(run: Run, variant: Variant, session: Session, texts: str) -> Trial:
     model = artifacts(run.steps)["pretrain"]
     session.terminal.begin("scoring")
     job = Job(texts.rpartition("/")[0], {}, {}, run.workspace.store, session.cluster, session.terminal, forced=False)
-    nats, _ = job.score("pfm_core.tasks.evaluation:held_out_nats", model.path, texts)
+    nats, _ = job.score("pfm_core.inference.held_out:held_out_nats", model.path, texts)
     scores = {name: value for name, value in tables.scores_of(run.steps) if not name.startswith("pretrain.")}
     return Trial(variant, None, model.path, model.stats, scores, nats)

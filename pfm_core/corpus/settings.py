@@ -3,22 +3,15 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from pfm_core.corpus.filters.rules import RULE_SETS, RULES
 from pfm_core.errors import suggest
-from pfm_core.settings import Listed, Location, Settings, locate
+from pfm_core.settings import Function, Listed, Location, Settings
 
 RuleSet = Literal["gopher_repetition", "gopher_quality", "c4", "fineweb"]
 # YAML reads Norwegian's code, `no`, as false.
 Language = Annotated[str, BeforeValidator(lambda code: "no" if code is False else str(code).lower())]
-
-
-def _function(given: str, info: ValidationInfo) -> str:
-    file, _, name = given.rpartition(":")
-    if not file or not name.isidentifier():
-        raise ValueError(f"'{given}' should name a file and a function in it, as in filters.py:keep")
-    return f"{locate(file, info)}:{name}"
 
 
 class C4(Settings):
@@ -67,7 +60,7 @@ class Filter(Settings):
     quality: Quality | None = None
     perplexity: Location | None = None
     """The folder of an `ngram` model, to drop documents that [surprise](filters.md#perplexity) it too much."""
-    function: Annotated[str, AfterValidator(_function)] | None = None
+    function: Function | None = None
     """`file.py:name` of a function that takes a document as a dict, and returns True to keep it."""
 
     @model_validator(mode="after")

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from pfm_core.bits import bits_per_byte
 from pfm_core.counting.chunks import Chunk, partitioned
 from pfm_core.counting.fitting import Fitting, Outcome
 from pfm_core.counting.ngrams import NEVER, NGrams, keys_of
 from pfm_core.models import origin
 from pfm_core.pieces import read_table
 from pfm_core.shards.packing import Array
-from pfm_core.tasks.perplexity import bits_per_byte
 
 _FALLBACK = np.array([0.5, 1, 1.5])  # discounts, where there is too little text to estimate them
 

@@ -82,12 +82,17 @@ class NGrams:
 
     def surprise(self, texts: pa.Array) -> Array:
         """The nats of each list of ids, and of the end token after it."""
+        nats, bounds = self.token_surprise(texts)
+        return np.asarray(np.add.reduceat(nats, bounds[:-1]))
+
+    def token_surprise(self, texts: pa.Array) -> tuple[Array, Array]:
+        """The nats of all tokens, with 0 for each text's start token, and where each text begins among them."""
         offsets, texts_before = texts.offsets.to_numpy(), np.arange(len(texts) + 1)
         at = np.stack([offsets[:-1], offsets[1:]], 1).ravel() - offsets[0]
         ids = np.insert(texts.flatten().to_numpy().astype(np.int32), at, np.tile(self.ends, len(texts)))
         scores = self._scores(ids, bounds := offsets - offsets[0] + 2 * texts_before).astype(float)
         scores[bounds[:-1]] = 0
-        return np.asarray(-np.log(10) * np.add.reduceat(scores, bounds[:-1]))
+        return -np.log(10) * scores, bounds
 
     def following(self, ids: Sequence[int]) -> Array:
         """The log-probability of each word after `ids`."""

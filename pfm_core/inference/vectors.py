@@ -12,7 +12,7 @@ from pfm_core.models.elmo import Elmo
 from pfm_core.models.encoder_decoder import EncoderDecoder
 from pfm_core.models.model import Model
 from pfm_core.models.shallow import Counted
-from pfm_core.shards.packing import Array
+from pfm_core.shards.packing import Array, Reading
 
 _WORDS_AT_ONCE = 2048
 
@@ -40,8 +40,10 @@ def word_vectors(model: Model) -> tuple[list[str], Array]:
 def text_vectors(model: Model, texts: Sequence[str], progress: Progress = quietly) -> Array:
     """The mean of each text's final states, as far as it fits the context. In an encoder-decoder, the encoder's."""
     _refuse_counts(model)
-    reader, inputs = model.encoder if isinstance(model, EncoderDecoder) else model, model.inputs(texts)
-    order = sorted(range(len(inputs)), key=lambda index: -len(inputs[index]))
-    packed = batches(model, [inputs[index] for index in order], [[0]] * len(order), progress)
-    vectors = torch.cat([reader.pool(reader.read(rows), rows, "mean")[0].cpu() for rows in packed])
-    return np.asarray(vectors.numpy()[np.argsort(order)])
+    reader = model.encoder if isinstance(model, EncoderDecoder) else model
+    readings, found = [Reading(ids, [0]) for ids in model.inputs(texts)], dict[int, Array]()
+    for chosen, rows in batches(model, readings, progress):
+        found |= zip(
+            chosen, reader.pool(reader.read(rows), rows, "mean")[0].cpu().numpy()[rows.in_order()], strict=True
+        )
+    return np.stack([found[index] for index in range(len(texts))])

@@ -15,6 +15,8 @@ OUTPUTS = {
     "neighbours": "a two-way language model",
     "replaced": "a detector of replaced tokens",
     "labels": "a classifier",
+    "tags": "a tagger",
+    "spans": "a model that marks answers",
     "states": "a model that gives only vectors",
 }
 
@@ -61,16 +63,24 @@ class Architecture:
     transform: bool = False  # a dense layer before the head
     head_bias: bool = False
     sentence_head: bool = False  # a pooler, and in a language model a head on it that judges a pair of texts
-    labels: tuple[str, ...] = ()  # a classifier's
+    labels: tuple[str, ...] = ()  # the outputs of a task's head
     pooling: Literal["cls", "last", "mean"] = "last"  # of a text's states, for a classifier
     pooler: Activation | None = None  # of a dense layer after that
+
+    task: str = ""  # that pfm finetuned it for
+    multi_label: bool = False
+    both_orders: bool = False  # whether it reads a pair of texts twice, and takes the mean
+    abstains: bool = False  # whether it has learnt that a question may have no answer
 
     def choices(self) -> dict[str, Any]:
         """The fields that are not at their default, so that a field added later changes no cache key."""
         return {each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default}
 
-    def for_labels(self, labels: tuple[str, ...]) -> "Architecture":
-        return replace(self, output="labels", labels=labels, sentence_head=False)
+    def for_output(self, output: str, labels: tuple[str, ...] = (), **more: Any) -> "Architecture":
+        """With another head, and nothing of the task that this one had."""
+        plain: dict[str, Any] = {"task": ""}
+        plain |= dict.fromkeys(("sentence_head", "multi_label", "both_orders", "abstains"), False)
+        return replace(self, output=output, labels=labels, **plain | more)
 
     def is_local(self, layer: int) -> bool:
         return self.window is not None and not (self.global_every and layer % self.global_every == 0)
@@ -81,11 +91,20 @@ class Architecture:
 
     @property
     def outputs(self) -> int:
-        return {"labels": len(self.labels), "replaced": 1, "states": 0}.get(self.output, self.vocab_size)
+        return self.vocab_size if self.gives_tokens else len(self.labels) or int(self.output == "replaced")
 
     @property
     def gives_tokens(self) -> bool:
-        return self.output not in ("labels", "replaced", "states")
+        return not self.labels and self.output not in ("replaced", "states")
+
+    @property
+    def pools(self) -> bool:
+        """Whether the head judges whole texts."""
+        return self.output == "labels"
+
+    @property
+    def is_decoder(self) -> bool:
+        return self.causal and self.attends and not self.encoder_layers
 
     @property
     def is_neural(self) -> bool:
@@ -100,6 +119,11 @@ class Architecture:
     @property
     def attends(self) -> bool:
         return self.is_neural and self.network not in ("lstm", "feed-forward")
+
+    @property
+    def window_of_text(self) -> int:
+        """The tokens to score a long text in. Transformer-XL's cost grows only with the length."""
+        return self.context * (16 if self.network == "segment-memory" else 1)
 
     @property
     def token_width(self) -> int:

@@ -1,6 +1,5 @@
 """Attention over packed documents."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -11,32 +10,10 @@ from torch.nn.attention import varlen
 
 from pfm_core.devices import send
 from pfm_core.models.architecture import Architecture
+from pfm_core.models.cache import KVCache
 from pfm_core.models.norm import RMSNorm
 
 _CPU_QUERIES = 128  # at a time, which spares a CPU most of the scores above the diagonal
-
-
-class KVCache:
-    """Every layer's keys and values for the tokens read so far, up to `capacity`."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity, self.length = capacity, 0
-        self._layers: dict[nn.Module, Tensor] = {}
-        self._sources: dict[nn.Module, tuple[Tensor, Tensor]] = {}
-
-    def of_source(self, layer: nn.Module, make: Callable[[], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-        """The keys and values of an encoder's states, which never change."""
-        if layer not in self._sources:
-            self._sources[layer] = make()
-        return self._sources[layer]
-
-    def extend(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        batch, new, heads, width = key.shape
-        if layer not in self._layers:
-            self._layers[layer] = key.new_empty(2, batch, heads, self.capacity, width).transpose(2, 3)
-        keys, values = self._layers[layer][:, :, : self.length + new]
-        keys[:, self.length :], values[:, self.length :] = key, value
-        return keys, values
 
 
 def distances(new: int, past: int, device: torch.device) -> Tensor:
@@ -73,7 +50,7 @@ class Masked:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         query, key, value = (each.transpose(1, 2) for each in (query, key, value))  # [batch, heads, length, width]
-        if not (self.causal and query.is_cpu):
+        if not (self.causal and query.is_cpu and query.shape[2] > _CPU_QUERIES):
             return _attend(query, key, value, self.mask).transpose(1, 2)
         seen, parts = key.shape[2] - query.shape[2], []
         for some, mask in zip(query.split(_CPU_QUERIES, 2), self.mask.split(_CPU_QUERIES, 2), strict=True):
@@ -139,10 +116,12 @@ class Layout:
         on_device, causal, window = send(positions, x.device), architecture.causal, architecture.window
         window = window if local else None
         attend: Masked | Varlen
-        if not cache and architecture.positions != "buckets" and Varlen.suits(x, architecture.head_width):
+        if cache:
+            attend = Masked.of(cache.unseen(x.shape[1], window, x.device), x.dtype, causal)
+        elif architecture.positions != "buckets" and Varlen.suits(x, architecture.head_width):
             attend = Varlen.of(positions.expand(x.shape[:2]), x.device, causal, window)
         else:
-            attend = Masked.of(unseen(on_device, cache.length if cache else 0, causal, window), x.dtype, causal)
+            attend = Masked.of(unseen(on_device, 0, causal, window), x.dtype, causal)
         if architecture.positions != "rotary":
             return Layout(attend, None, cache)
         theta = (local and architecture.local_rope_theta) or architecture.rope_theta

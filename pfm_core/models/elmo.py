@@ -54,13 +54,17 @@ class Elmo(Model):
     def _spellings(self) -> Array:
         return _spell(self.tokenizer.tokens)
 
-    def inputs(self, texts: Sequence[str]) -> list[list[int]]:
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """A word outside the vocabulary gets an id beyond it, and so is read as it is spelt."""
         ids = self._new_words = self._new_words or {word: index for index, word in enumerate(self.tokenizer.tokens)}
         known = len(ids)
         found = [[ids.setdefault(word, len(ids)) for word in self.tokenizer.words(text)] for text in texts]
         self._spellings = np.concatenate([self._spellings, _spell(list(ids)[known:])])
-        return [self.tokenizer.framed(each, self.architecture.context) for each in found]
+        return found
+
+    def decode(self, ids: Sequence[int]) -> str:
+        words = list(self._new_words) or self.tokenizer.tokens
+        return " ".join(words[index] for index in ids)
 
     def word_vectors(self, ids: Array) -> Tensor:
         spelt = self._spellings[ids]
@@ -95,7 +99,7 @@ class Elmo(Model):
         return layers.mean(-1) if self.mix is None else layers @ self.mix[:-1].softmax(0) * self.mix[-1].exp()
 
     def forward(self, ids: Tensor) -> Tensor:
-        """A classifier's logits, or the mix [batch, length, 2 * width]."""
+        """A task's logits, or the mix [batch, length, 2 * width]."""
         if self.architecture.labels:
             return super().forward(ids)
         return self.read(Rows.of(ids.cpu().numpy())).view(*ids.shape, -1)

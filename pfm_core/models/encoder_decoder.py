@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from pfm_core.models.architecture import Architecture
-from pfm_core.models.attention import KVCache, Layout, Masked
+from pfm_core.models.attention import Layout, Masked
+from pfm_core.models.cache import KVCache
 from pfm_core.models.families import FAMILIES
-from pfm_core.models.model import Reader
 from pfm_core.models.transformer import Transformer
 from pfm_core.shards.packing import Rows
 from pfm_tokenizers import Tokenizer
@@ -19,7 +19,7 @@ class EncoderDecoder(Transformer):
     def __init__(self, architecture: Architecture, tokenizer: Tokenizer) -> None:
         super().__init__(architecture, tokenizer)
         half = replace(architecture, layers=architecture.encoder_layers, encoder_layers=0, causal=False)
-        self.encoder = Transformer(replace(half, output="states", labels=()), tokenizer)
+        self.encoder = Transformer(half.for_output("states"), tokenizer)
         self.tie()
 
     def tie(self) -> None:
@@ -34,7 +34,7 @@ class EncoderDecoder(Transformer):
     def read(self, rows: Rows) -> Tensor:
         """The decoder reads `rows` one token late. Without a source of their own, the encoder reads them too."""
         source, late = rows.source or rows, np.where(rows.starts, self.start_id, np.roll(rows.ids, 1, axis=1))
-        across = self._across(source, rows, None)
+        across = self.across(source, rows, None)
         return self.states(self.tensor(late), torch.from_numpy(rows.positions()), across=across).flatten(0, 1)
 
     def forward(self, ids: Tensor, targets: Tensor | None = None) -> Tensor:
@@ -45,12 +45,7 @@ class EncoderDecoder(Transformer):
         logits: Tensor = self.head(self.read(rows).unflatten(0, targets.shape))
         return logits
 
-    def reader(self, prompt: list[int], budget: int) -> Reader:
-        cache = KVCache(min(self.architecture.context, budget))
-        across = self._across(Rows.of(np.array([prompt])), Rows.of(np.zeros((1, 1))), cache)
-        return self.cached_reader([self.start_id], cache, across)
-
-    def _across(self, source: Rows, target: Rows, cache: KVCache | None) -> Layout:
+    def across(self, source: Rows, target: Rows, cache: KVCache | None) -> Layout:
         states = self.encoder.read(source).unflatten(0, source.ids.shape)
         queries, keys = (self.tensor(each.positions()) for each in (target, source))
         return Layout(Masked.across(queries, keys, states.dtype), cache=cache, source=states)

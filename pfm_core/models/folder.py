@@ -54,8 +54,9 @@ def open_model(name: str, adapt: Adaptation = lambda own: own, seed: int = 0) ->
             own = paired if any(has(each) for each in stored_tensors(paired) if "pooler" in each.parts[0]) else own
 
         new = Blueprint.new(adapt(own), origin.read_tokenizer(name), seed)
-        relabelled, places = new.model.architecture.labels != own.labels, dict[str, tuple[Stored, Any, str]]()
-        for stored in filter(has, stored_tensors(new.model.architecture)):
+        wanted, places = new.model.architecture, dict[str, tuple[Stored, Any, str]]()
+        relabelled = wanted.labels != own.labels or (own.labels and wanted.output != own.output)
+        for stored in filter(has, stored_tensors(wanted)):
             file, key = found[plain_name(family, stored.name)]
             if not (relabelled and stored.parts[0].startswith("head.")):
                 if (shape := file.get_slice(key).get_shape()) != stored.shape:

@@ -1,6 +1,6 @@
 """What every network has: a way from packed rows to states, and from states to the head."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -13,8 +13,6 @@ from pfm_core.models.layers import Dense, norm
 from pfm_core.shards.packing import IGNORE, Array, Rows
 from pfm_tokenizers import Tokenizer
 
-Reader = Callable[[list[int]], Tensor]  # from the tokens written so far to the logits of the next
-
 
 class Model(nn.Module):
     embedding: nn.Embedding
@@ -26,16 +24,16 @@ class Model(nn.Module):
     def add_head(self, width: int) -> None:
         """The layers between states of that `width` and the architecture's output."""
         own = self.architecture
-        pools = own.pooler and (own.labels or own.sentence_head)
+        pools = own.pooler and (own.pools or own.sentence_head)
         self.pooler = Dense(width, width, own.pooler, True, None) if own.pooler and pools else None
         self.sentence_head = Head(width, 2, bias=True) if own.sentence_head and own.outputs else None
         self.transform: Dense | None = None
-        if own.transform and own.outputs and not (own.labels and self.pooler):
+        if own.transform and own.outputs and not (own.labels and own.pooler):
             inner = own.token_width if own.gives_tokens else width
             after = None if own.output == "replaced" else norm(own, inner)
             self.transform, width = Dense(width, inner, own.activation, own.bias, after), inner
         if own.outputs:
-            self.head = Head(width, own.outputs, own.head_bias or bool(own.labels and self.pooler))
+            self.head = Head(width, own.outputs, own.head_bias or bool(own.labels and (own.pooler or not own.pools)))
         self.tie()
 
     def tie(self) -> None:
@@ -49,9 +47,15 @@ class Model(nn.Module):
     def tensor(self, array: Array) -> Tensor:
         return send(torch.from_numpy(array.astype(np.int64)), self.device)
 
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return self.tokenizer.encode_all(texts)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(ids)
+
     def inputs(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text as the model reads it, cut to its context."""
-        return self.tokenizer.encode_inputs(texts, self.architecture.context)
+        return [self.tokenizer.framed(ids, self.architecture.context) for ids in self.encode(texts)]
 
     def states(self, ids: Tensor, positions: Tensor) -> Tensor:
         """[batch, length, width]. `positions`, on the host, restart where a document begins."""
@@ -80,33 +84,23 @@ class Model(nn.Module):
 
     def features(self, states: Tensor) -> Tensor:
         """What the head takes."""
-        layer = (self.pooler if self.architecture.labels else None) or self.transform
+        layer = (self.pooler if self.architecture.pools else None) or self.transform
         features: Tensor = layer(states) if layer else states
         return features
 
-    def scored(self, rows: Rows) -> tuple[Tensor, Tensor]:
+    def scored(self, rows: Rows, states: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The head's inputs and their targets, so that the head runs only where it counts."""
-        states, own = self.read(rows), self.architecture
-        states, targets = self.pool(states, rows, own.pooling) if own.labels else self.pick(states, rows.targets)
+        states, own = self.read(rows) if states is None else states, self.architecture
+        states, targets = self.pool(states, rows, own.pooling) if own.pools else self.pick(states, rows.targets)
         return self.features(states), targets
 
     def forward(self, ids: Tensor) -> Tensor:
         """For texts of one length: logits at each position, a classifier's for each text, or else the states."""
         rows = Rows.of(ids.cpu().numpy())
-        if self.architecture.labels:
+        if self.architecture.pools:
             rows.targets[:, -1] = 0
-        states = self.scored(rows)[0] if self.architecture.labels else self.read(rows).unflatten(0, ids.shape)
+        states = self.scored(rows)[0] if self.architecture.pools else self.read(rows).unflatten(0, ids.shape)
         if not self.architecture.outputs:
             return states
-        logits: Tensor = self.head(states if self.architecture.labels else self.features(states))
-        return logits
-
-    def reader(self, prompt: list[int], budget: int) -> Reader:
-        """For writing up to `budget` tokens. This one reads the last of them again for each."""
-
-        def logits(written: list[int]) -> Tensor:
-            last = self.read(Rows.of(np.array([(prompt + written)[-self.architecture.context :]])))[-1]
-            following: Tensor = self.head(last)
-            return following
-
+        logits: Tensor = self.head(states if self.architecture.pools else self.features(states))
         return logits

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pfm_core import files, storage
 from pfm_core.errors import Mistake
@@ -18,10 +18,12 @@ if TYPE_CHECKING:
 
 FORMAT = 1  # of the folders that we write, under `pfm_format` in config.json
 TOKENIZER = ["config.json", "tokenizer*.json", "special_tokens_map.json", "chat_template.jinja", "vocab.txt"]
-MODEL = [*TOKENIZER, "generation_config.json", "model*.safetensors"]
+TASK = "task.json"  # how the examples were laid out that a model was finetuned on
+ADAPTER = "adapter"  # the folder in a model's that holds its LoRA weights apart
+MODEL = [*TOKENIZER, TASK, "generation_config.json", "model*.safetensors"]
 
 
-def _on_hub(model: str) -> bool:
+def on_hub(model: str) -> bool:
     return storage.is_local(model) and not os.path.exists(model) and not model.startswith(("/", "."))
 
 
@@ -32,7 +34,7 @@ def matches(name: str, patterns: list[str]) -> bool:
 @contextmanager
 def folder_of(model: str, patterns: list[str]) -> Iterator[Path]:
     """A local folder with those files of the model that match `patterns`."""
-    if _on_hub(model):
+    if on_hub(model):
         yield _download(model, patterns)
         return
     if not storage.names(model) or os.path.isfile(model):
@@ -54,7 +56,7 @@ def _download(model: str, patterns: list[str]) -> Path:
 
 def pin(model: str, patterns: list[str]) -> tuple[str, str]:
     """A name under which the model's files won't move on, and a digest of them."""
-    if _on_hub(model):
+    if on_hub(model):
         from huggingface_hub import try_to_load_from_cache
 
         name, _, revision = model.partition("@")
@@ -96,9 +98,19 @@ def describe(folder: str, architecture: Architecture, tokenizer: "Tokenizer") ->
     config = {f"{role}_token_id": getattr(tokenizer, f"{role}_id") for role in ("bos", "eos", "pad")}
     if architecture.encoder_layers:
         config["decoder_start_token_id"] = family.decoder_start(tokenizer)
-    config = family.write_config(architecture) | config | {"dtype": "float32", "pfm_format": FORMAT}
+    more = dict[str, Any]()
+    if tokenizer.text_size < tokenizer.vocab_size:  # a soft prompt's tokens are only for reading
+        more["generation_config.json"] = config | {
+            "suppress_tokens": list(range(tokenizer.text_size, tokenizer.vocab_size))
+        }
+    more["config.json"] = family.write_config(architecture) | config | {"dtype": "float32", "pfm_format": FORMAT}
+    # config.json comes last, as it makes the folder a model.
+    written = {name: json.dumps(content, indent=2).encode() for name, content in more.items()}
+    return storage.write_folder(folder, tokenizer_files(architecture, tokenizer) | written)
+
+
+def tokenizer_files(architecture: Architecture, tokenizer: "Tokenizer") -> dict[str, bytes]:
     inputs = ["input_ids", *["token_type_ids"] * (architecture.segments > 1), "attention_mask"]
     usage = {"model_max_length": architecture.context, "model_input_names": inputs}
     usage |= {"padding_side": "left"} if architecture.network == "two-stream" else {}  # it classifies the last token
-    # config.json comes last, as it makes the folder a model.
-    return storage.write_folder(folder, tokenizer.files(usage) | {"config.json": json.dumps(config, indent=2).encode()})
+    return tokenizer.files(usage)

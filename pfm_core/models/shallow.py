@@ -9,7 +9,7 @@ from pfm_core.counting.ngrams import NGrams
 from pfm_core.devices import send
 from pfm_core.models.architecture import Architecture
 from pfm_core.models.layers import Dense
-from pfm_core.models.model import Model, Reader
+from pfm_core.models.model import Model
 from pfm_tokenizers import Tokenizer
 
 
@@ -49,9 +49,6 @@ class Counted(Model):
     def __init__(self, architecture: Architecture, tokenizer: Tokenizer, grams: NGrams) -> None:
         super().__init__(architecture, tokenizer)
         self.grams = grams
-
-    def reader(self, prompt: list[int], budget: int) -> Reader:
-        return lambda written: torch.from_numpy(self.grams.following([self.tokenizer.bos_id, *prompt, *written]))
 
     def forward(self, ids: Tensor) -> Tensor:
         """The log-probabilities of the next word, at each position."""

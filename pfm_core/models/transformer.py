@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from pfm_core.devices import send
 from pfm_core.models.architecture import Architecture
-from pfm_core.models.attention import KVCache, Layout
+from pfm_core.models.attention import Layout
+from pfm_core.models.cache import KVCache
 from pfm_core.models.layers import Block, norm
-from pfm_core.models.model import Model, Reader
+from pfm_core.models.model import Model
 from pfm_core.shards.packing import Rows
 from pfm_tokenizers import Tokenizer
 
@@ -68,23 +69,6 @@ class Transformer(Model):
     def read(self, rows: Rows) -> Tensor:
         segments = self.tensor(rows.extras["segments"]) if "segments" in rows.extras else None
         return self.states(self.tensor(rows.ids), torch.from_numpy(rows.positions()), segments=segments).flatten(0, 1)
-
-    def reader(self, prompt: list[int], budget: int) -> Reader:
-        return self.cached_reader(prompt, KVCache(min(self.architecture.context, len(prompt) + budget)), None)
-
-    def cached_reader(self, prompt: list[int], cache: KVCache, across: Layout | None) -> Reader:
-        """When the cache is full, it reads on from the latter half of the text."""
-
-        def logits(written: list[int]) -> Tensor:
-            unread = written[-1:] or prompt
-            if cache.length + len(unread) > cache.capacity:
-                cache.length, unread = 0, (prompt + written)[-cache.capacity // 2 :]
-            positions = torch.arange(cache.length, cache.length + len(unread))[None]
-            states = self.states(torch.tensor([unread], device=self.device), positions, cache, across=across)
-            following: Tensor = self.head(states[0, -1])
-            return following
-
-        return logits
 
 
 def _buckets(distance: Tensor, causal: bool) -> Tensor:

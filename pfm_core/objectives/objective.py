@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 
 from torch import Tensor, nn
 
+from pfm_core.models.blueprint import Blueprint, Weights
 from pfm_core.models.model import Model
 
 Batch = TypeVar("Batch")
@@ -22,6 +23,10 @@ class Objective(nn.Module, ABC, Generic[Batch]):
     def order(self, places: Sequence[int]) -> Sequence[int]:
         """A step's places, in the order in which to cut them into the ranks' shares."""
         return places
+
+    def exported(self, weights: Weights) -> Blueprint:
+        """The model to write, given this module's `weights`."""
+        return Blueprint(self.model, lambda name: weights(f"model.{name}"))
 
     @abstractmethod
     def prepare(self, places: Sequence[int]) -> Batch:

@@ -122,7 +122,7 @@ class Objective(Settings):
 
     def adapt(self, architecture: Architecture) -> Architecture:
         """With the heads that this objective trains."""
-        return replace(architecture, output=self.method.output, labels=(), sentence_head=self.kind in ("nsp", "sop"))
+        return architecture.for_output(self.method.output, sentence_head=self.kind in ("nsp", "sop"))
 
     def check(self, architecture: Architecture, tokenizer: "Tokenizer") -> None:
         """Raises ValueError if a tokenizer that was made for something else cannot serve."""

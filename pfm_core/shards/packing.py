@@ -1,7 +1,7 @@
 """Rows of packed documents: what a model reads, in training and in evaluation."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -32,21 +32,58 @@ class Rows:
         column = np.arange(self.ids.shape[1])
         return np.asarray(column - np.maximum.accumulate(np.where(self.starts, column, 0), axis=1))
 
+    def in_order(self) -> Array:
+        """For rows from `pack`: what sorts the scored positions by their readings."""
+        return np.argsort(self.extras["owners"][self.targets != IGNORE], kind="stable")
 
-def pack(documents: Sequence[Sequence[int]], targets: Sequence[Sequence[int]]) -> Rows:
-    """Pack whole documents in order, in rows as long as the longest. Targets align with a document's end."""
-    length = max(map(len, documents), default=1)
-    places, row, column = [], 0, 0
-    for document in documents:
-        if column + len(document) > length:
-            row, column = row + 1, 0
-        places.append((row, column, column + len(document)))
-        column += len(document)
 
-    shape = (row + 1, length)
-    rows = Rows(np.zeros(shape, np.int32), np.ones(shape, bool), np.full(shape, IGNORE, np.int32))
-    for (row, start, stop), document, target in zip(places, documents, targets, strict=True):
-        rows.ids[row, start:stop] = document
-        rows.starts[row, start + 1 : stop] = False
-        rows.targets[row, stop - len(target) : stop] = target
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """A document for a model to read."""
+
+    ids: Sequence[int]
+    targets: Sequence[int] = ()  # of its last positions
+    segments: Sequence[int] = ()
+    source: Sequence[int] = ()  # for an encoder
+
+    def __len__(self) -> int:
+        return len(self.ids) + len(self.source)
+
+    @property
+    def scored(self) -> int:
+        return sum(target != IGNORE for target in self.targets)
+
+
+def pack(readings: Sequence[Reading]) -> Rows:
+    """Whole documents in rows as long as the longest: the longest first, each in the first row that has room.
+
+    The extra `owners` has each position's index in `readings`.
+    """
+    lengths = np.array([(len(each.ids), len(each.source)) for each in readings] or [(1, 0)])
+    widths = lengths.max(0)
+    used, places, count = np.zeros_like(lengths), np.zeros((len(lengths), 3), int), 1
+    for index in np.argsort(-lengths.sum(1), kind="stable").tolist():
+        row = int((used[: count + 1] + lengths[index] <= widths).all(1).argmax())
+        places[index], count = (row, *used[row]), max(count, row + 1)
+        used[row] += lengths[index]
+
+    rows = _laid_out(readings, places[:, :2], (count, widths[0]))
+    if not widths[1]:
+        return rows
+    return replace(
+        rows, source=_laid_out([Reading(each.source) for each in readings], places[:, ::2], (count, widths[1]))
+    )
+
+
+def _laid_out(readings: Sequence[Reading], places: Array, shape: tuple[int, int]) -> Rows:
+    names = ["owners", *["segments"] * any(len(each.segments) for each in readings)]
+    extras = {name: np.zeros(shape, np.int32) for name in names}
+    rows = Rows(np.zeros(shape, np.int32), np.ones(shape, bool), np.full(shape, IGNORE, np.int32), extras)
+    for index, (reading, (row, start)) in enumerate(zip(readings, places.tolist(), strict=False)):
+        stop = start + len(reading.ids)
+        rows.ids[row, start:stop], rows.starts[row, start + 1 : stop] = reading.ids, False
+        rows.targets[row, stop - len(reading.targets) : stop] = reading.targets
+        extras["owners"][row, start:stop] = index
+        if len(reading.segments):
+            extras["segments"][row, start:stop] = reading.segments
     return rows

@@ -1,37 +1,93 @@
-"""Score a model on a task file."""
+"""Score a model on a task file: read the examples, predict them in any number of parts, and measure."""
 
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-import torch
+import numpy as np
 
-from pfm_core.inference.masks import pseudo_surprise
-from pfm_core.inference.scoring import Progress, quietly, spelling, surprise
-from pfm_core.models.folder import load_model
-from pfm_core.models.model import Model
+from pfm_core.models.architecture import Architecture
 from pfm_core.models.origin import read_architecture
-from pfm_core.pieces import read_table
-from pfm_core.tasks import TASKS
-from pfm_core.tasks.examples import read_examples
-from pfm_core.tasks.settings import Evaluate
+from pfm_core.tasks.examples import Examples, read_examples
+from pfm_core.tasks.metrics import Metric, paired
+from pfm_core.tasks.settings import Evaluate, TaskFile
+from pfm_core.tasks.task import Prediction, Task, column, task_of
 
-_STRIDE = 7  # a masked model has every so many tokens hidden at once, which is near its usual share
-
-
-def evaluate(model: str, settings: Evaluate, progress: Progress = quietly) -> dict[str, Any]:
-    """`examples`, `metrics`, and whatever else the task reports. Uses a GPU if there is one."""
-    task, examples = TASKS[settings.task], read_examples(settings.data, settings)
-    task.refuse(read_architecture(model))
-    return {"examples": len(examples), **task.score(on_device(model), examples, progress)}
+if TYPE_CHECKING:
+    from pfm_core.inference.scoring import Progress
 
 
-def held_out_nats(model: str, table: str, progress: Progress = quietly) -> tuple[list[float], list[int]]:
-    """The negative log-likelihood and the bytes of each text in a Parquet file."""
-    texts = read_table(table, ["text"])["text"].to_pylist()
-    loaded = on_device(model)
-    is_causal = loaded.architecture.output == "next"
-    nats = surprise(loaded, texts, progress) if is_causal else pseudo_surprise(loaded, texts, progress, _STRIDE)
-    return (nats[0] + spelling(loaded, texts)).tolist(), [len(text.encode()) for text in texts]
+def posed_examples(settings: Evaluate) -> Examples:
+    examples = task_of(settings).posed(read_examples(settings.data, settings))
+    return examples.take(range(len(examples))[: settings.limit])
 
 
-def on_device(model: str) -> Model:
-    return load_model(model).to("cuda" if torch.cuda.is_available() else "cpu")
+def check(own: Architecture, examples: Examples, settings: TaskFile) -> None:
+    """Raises a `Mistake` if such a model cannot be scored on those examples."""
+    (task := task_of(settings)).refuse(own)
+    task.answers(own, examples)
+
+
+def predict(model: str, examples: Examples, settings: TaskFile, progress: "Progress | None" = None) -> list[Prediction]:
+    """Uses a GPU if there is one."""
+    from pfm_core.inference.placement import on_device
+    from pfm_core.inference.scoring import quietly
+
+    return task_of(settings).predict(on_device(model), examples, progress or quietly)
+
+
+@dataclass(frozen=True)
+class Result:
+    task: Task
+    architecture: Architecture
+    examples: Examples
+    predictions: list[Prediction]
+
+    @cached_property
+    def metrics(self) -> dict[str, Metric]:
+        return self.task.measure(self.architecture, self.examples, self.predictions)
+
+    def stats(self) -> dict[str, Any]:
+        return {
+            "examples": len(self.examples),
+            "metrics": {name: metric.value for name, metric in self.metrics.items()},
+            "intervals": {name: metric.interval() for name, metric in self.metrics.items()},
+            "truncated": sum(column(self.predictions, "truncated")),
+            **self.task.notes(self.architecture, self.examples, self.predictions),
+            "overlap": {},
+        }
+
+    def overlap(self, seen: Sequence[bool]) -> dict[str, Any]:
+        """Given which examples are in some training data: how many, and the scores of the others."""
+        rest = {name: metric.on(np.flatnonzero(np.logical_not(seen))) for name, metric in self.metrics.items()}
+        scores = {name: metric.value for name, metric in rest.items() if len(metric.owners)}
+        return {"examples": sum(seen), "share": sum(seen) / len(seen), "metrics_without": scores}
+
+    def against(self, other: "Result") -> dict[str, Any]:
+        both = {name: (metric, other.metrics[name]) for name, metric in self.metrics.items() if name in other.metrics}
+        return {name: {"theirs": pair[1].value, **paired(*pair)} for name, pair in both.items()}
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        answers = self.task.answers(self.architecture, self.examples)
+        for row, answer in zip(rows_of(self.task, self.examples, self.predictions), answers, strict=True):
+            yield row if answer is None else row | {"answer": answer}
+
+
+def rows_of(task: Task, examples: Examples, predictions: Sequence[Prediction]) -> Iterator[dict[str, Any]]:
+    """Each example's line and inputs, with what the model made of them."""
+    roles = [role for role in task.kind.roles if role in examples.columns and role != task.kind.answer]
+    for index, (line, prediction) in enumerate(zip(examples.lines, predictions, strict=True)):
+        public = {key: value for key, value in prediction.items() if not key.startswith("_")}
+        yield {"line": line, **{role: examples[role][index] for role in roles}, **public}
+
+
+def evaluate(models: Sequence[str], settings: Evaluate, progress: "Progress | None" = None) -> list[Result]:
+    """Each model's result, in this process."""
+    examples, architectures = posed_examples(settings), list(map(read_architecture, models))
+    for own in architectures:
+        check(own, examples, settings)
+    return [
+        Result(task_of(settings), own, examples, predict(model, examples, settings, progress))
+        for model, own in zip(models, architectures, strict=True)
+    ]

@@ -1,115 +1,97 @@
 """What a model's word vectors know. Letter case is ignored, and an example with an unknown word is not scored."""
 
-import csv
-import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from pfm_core.errors import Mistake
-from pfm_core.models.architecture import OUTPUTS
-from pfm_core.tasks.task import Examples, Task
+from pfm_core.models.architecture import OUTPUTS, Architecture
+from pfm_core.shards.packing import Array, Reading
+from pfm_core.tasks.examples import Examples
+from pfm_core.tasks.likelihood import refuse_counts
+from pfm_core.tasks.metrics import Metric, correlations, mean
+from pfm_core.tasks.task import Lesson, Prediction, Task, column
 
 if TYPE_CHECKING:
     from pfm_core.inference.scoring import Progress
     from pfm_core.models.model import Model
-    from pfm_core.shards.packing import Array
 
 _CANDIDATES = 300_000  # the first words of the vocabulary, as in gensim
 _SCORES = 1 << 24  # held at a time
 
 
-def _fields(line: str, count: int, what: str) -> list[str] | None:
-    """A line that begins with # is a comment, and one that begins with : names a section."""
-    separator = next((mark for mark in "\t;," if mark in line), " ")
-    fields = [field.strip() for field in next(csv.reader([line], delimiter=separator), []) if field.strip()]
-    if not fields or fields[0].startswith(("#", ":")):
-        return None
-    if len(fields) != count:
-        raise ValueError(f"a line should have {what}, but this has {len(fields)} fields")
-    return fields
+def _spelt(word: str) -> str:
+    return "_".join(word.lower().split())
 
 
-def _number(text: str) -> float:
-    try:
-        if math.isfinite(number := float(text.replace(",", "."))):
-            return number
-    except ValueError:
-        pass
-    raise ValueError(f"the score '{text}' is not a number")
+class _OfWords(Task):
+    outputs = OUTPUTS
+    words: tuple[str, ...]  # the roles that hold one
+
+    def refuse(self, own: Architecture) -> None:
+        refuse_counts(own)
+
+    def lessons(self, model: "Model", examples: Examples) -> list[Lesson]:
+        asked = (examples[role] for role in self.words if role != self.kind.answer)
+        return [Lesson([Reading(ids)]) for ids in model.encode([*map(" ".join, zip(*asked, strict=True))])]
+
+    def look_up(self, model: "Model", examples: Examples) -> tuple[list[str], Array, Array, Array]:
+        """The words, their vectors of length 1, the examples that have only those words, and the rows of theirs."""
+        from pfm_core.inference.vectors import word_vectors
+
+        words, vectors = word_vectors(model)
+        firsts = {word.lower(): row for row, word in reversed(list(enumerate(words[:_CANDIDATES])))}
+        rows = {word: row for row, word in enumerate(firsts)}
+        found = np.array([[rows.get(_spelt(word), -1) for word in examples[role]] for role in self.words])
+        known, vectors = np.flatnonzero((found >= 0).all(0)), vectors[list(firsts.values())]
+        return list(rows), vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-30), known, found[:, known]
+
+    def known(self, examples: Examples, predictions: list[Prediction]) -> tuple[Array, dict[str, Metric]]:
+        flags = np.array([each is not None for each in column(predictions)])
+        if flags.sum() < 2:
+            raise Mistake(
+                f"{examples.file}: the model knows all the words of {flags.sum()} examples, too few to score."
+            )
+        return np.flatnonzero(flags), {"coverage": mean(flags)}
 
 
-def _parse_pair(line: str) -> list[str] | None:
-    if fields := _fields(line, 3, "two words and a score"):
-        _number(fields[2])
-    return fields
+def _predictions(examples: Examples, known: Array, found: list[str] | list[float]) -> list[Prediction]:
+    by_index = dict(zip(known.tolist(), found, strict=True))
+    return [{"prediction": by_index.get(index), "truncated": False} for index in range(len(examples))]
 
 
-def _check_scores(examples: Examples, train: Examples | None = None) -> None:
-    for line, score in zip(examples.lines, examples.columns["score"], strict=True):
-        try:
-            _number(score)
-        except ValueError as error:
-            raise Mistake(f"{examples.file}:{line}: {error}.") from None
-
-
-def _look_up(model: "Model", examples: Examples, roles: tuple[str, ...]) -> tuple["Array", "Array", "Array"]:
-    """Vectors of length 1, which examples have only known words, and for those the rows of their words."""
-    import numpy as np
-
-    from pfm_core.inference.vectors import word_vectors
-
-    words, vectors = word_vectors(model)
-    firsts = {word.lower(): row for row, word in reversed(list(enumerate(words[:_CANDIDATES])))}
-    rows = {word: row for row, word in enumerate(firsts)}
-    found = np.array(
-        [[rows.get("_".join(word.lower().split()), -1) for word in examples.columns[role]] for role in roles]
-    )
-    if (known := np.asarray((found >= 0).all(0))).sum() < 2:
-        raise Mistake(f"{examples.file}: the model knows all the words of {known.sum()} examples, too few to score.")
-    vectors = vectors[list(firsts.values())]
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-30), known, found[:, known]
-
-
-def _score_analogies(model: "Model", examples: Examples, progress: "Progress") -> dict[str, Any]:
+class Analogy(_OfWords):
     """a is to b as c is to the word nearest to b - a + c, apart from those three (Mikolov et al., 2013)."""
-    import numpy as np
 
-    vectors, known, rows = _look_up(model, examples, ANALOGY.roles)
-    right = done = 0
-    for a, b, c, d in np.array_split(rows, -(-rows.shape[1] * len(vectors) // _SCORES), axis=1):
-        scores = (vectors[b] - vectors[a] + vectors[c]) @ vectors.T
-        scores[np.arange(len(a)), [a, b, c]] = -np.inf
-        right += int((scores.argmax(1) == d).sum())
-        progress(done := done + len(a), rows.shape[1])
-    return {"metrics": {"accuracy": right / done, "coverage": float(known.mean())}}
+    words = ("a", "b", "c", "d")
 
+    def predict(self, model: "Model", examples: Examples, progress: "Progress") -> list[Prediction]:
+        (words, vectors, known, rows), found = self.look_up(model, examples), list[str]()
+        for a, b, c, _ in np.array_split(rows, len(known) * len(vectors) // _SCORES + 1, axis=1) if len(known) else ():
+            scores = (vectors[b] - vectors[a] + vectors[c]) @ vectors.T
+            scores[np.arange(len(a)), [a, b, c]] = -np.inf
+            found += [words[row] for row in scores.argmax(1)]
+            progress(len(found), len(known))
+        return _predictions(examples, known, found)
 
-def _score_similarity(model: "Model", examples: Examples, progress: "Progress") -> dict[str, Any]:
-    import numpy as np
-    from scipy import stats
-
-    _check_scores(examples)
-    vectors, known, (first, second) = _look_up(model, examples, WORD_SIMILARITY.roles[:2])
-    pair = (vectors[first] * vectors[second]).sum(1), np.array(list(map(_number, examples.columns["score"])))[known]
-    if not all(map(np.ptp, pair)):
-        raise Mistake(f"{examples.file}: all pairs that the model knows have one score, so there is no correlation.")
-    metrics = {"spearman": stats.spearmanr(*pair).statistic, "pearson": stats.pearsonr(*pair).statistic}
-    return {"metrics": {name: float(value) for name, value in {**metrics, "coverage": known.mean()}.items()}}
+    def measure(self, own: Architecture, examples: Examples, predictions: list[Prediction]) -> dict[str, Metric]:
+        known, coverage = self.known(examples, predictions)
+        right = [predictions[index]["prediction"] == _spelt(examples["d"][index]) for index in known]
+        return {"accuracy": mean(right, known)} | coverage
 
 
-ANALOGY = Task(
-    name="analogy",
-    roles=("a", "b", "c", "d"),
-    metrics=("accuracy", "coverage"),
-    outputs=OUTPUTS,
-    score=_score_analogies,
-    parse=lambda line: _fields(line, 4, "four words"),
-)
-WORD_SIMILARITY = Task(
-    name="word-similarity",
-    roles=("word1", "word2", "score"),
-    metrics=("spearman", "pearson", "coverage"),
-    outputs=OUTPUTS,
-    score=_score_similarity,
-    check=_check_scores,
-    parse=_parse_pair,
-)
+class WordSimilarity(_OfWords):
+    words = ("word1", "word2")
+
+    def predict(self, model: "Model", examples: Examples, progress: "Progress") -> list[Prediction]:
+        _, vectors, known, (first, second) = self.look_up(model, examples)
+        return _predictions(examples, known, (vectors[first] * vectors[second]).sum(1).tolist())
+
+    def measure(self, own: Architecture, examples: Examples, predictions: list[Prediction]) -> dict[str, Metric]:
+        known, coverage = self.known(examples, predictions)
+        pair = np.array([predictions[index]["prediction"] for index in known]), np.array(examples["score"])[known]
+        if not all(map(np.ptp, pair)):
+            raise Mistake(
+                f"{examples.file}: all pairs that the model knows have one score, so there is no correlation."
+            )
+        return correlations(*pair, known) | coverage

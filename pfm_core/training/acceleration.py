@@ -1,9 +1,7 @@
 """Set a worker and its model up as an arrangement asks."""
 
-import ctypes
 import functools
 import os
-import platform
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from pfm_core.devices import keep_freed_memory
 from pfm_core.errors import Mistake
 from pfm_core.models.head import Head
 from pfm_core.models.layers import Block
@@ -21,8 +20,6 @@ from pfm_core.training.arrangement import Arrangement, Workload
 from pfm_core.training.hardware import Hardware
 from pfm_core.training.schedule import Schedule
 from pfm_core.training.settings import Placement
-
-_MALLOC_OPTIONS = {-1: 1 << 30, -2: 1 << 26, -3: 1 << 30}  # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD
 
 
 def arrange_here(objective: Objective[Any], schedule: Schedule, placement: Placement) -> Arrangement:
@@ -34,8 +31,11 @@ def arrange_here(objective: Objective[Any], schedule: Schedule, placement: Place
     machines = ranks.from_each((hardware, int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     hardware, local = min(machines, key=lambda each: (each[0].gpu_memory, each[0].host_memory / each[1]))
     mean = objective.tokens_before(schedule.batch_size) / schedule.batch_size
-    model = objective.model.architecture
-    return Workload(model, schedule, mean, objective.longest, hardware, dist.get_world_size(), local).arrange(placement)
+    sizes = [(each.numel(), each.requires_grad) for each in objective.parameters()]
+    trained = sum(size for size, is_trained in sizes if is_trained) / sum(size for size, _ in sizes)
+    on_machines = (hardware, dist.get_world_size(), local)
+    workload = Workload(objective.model.architecture, schedule, mean, objective.longest, *on_machines, trained)
+    return workload.arrange(placement)
 
 
 def accelerate(model: nn.Module, arrangement: Arrangement) -> Arrangement:
@@ -58,13 +58,6 @@ def accelerate(model: nn.Module, arrangement: Arrangement) -> Arrangement:
 
 def _all(model: nn.Module, kind: type[nn.Module]) -> list[Any]:
     return [each for each in model.modules() if isinstance(each, kind)]
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the system, which makes every step fault in its activations anew."""
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in _MALLOC_OPTIONS.items():
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def use_fp8(model: nn.Module, emulate: bool = False) -> None:

@@ -40,11 +40,12 @@ class Workload:
     hardware: Hardware
     workers: int
     local_workers: int  # on one machine
+    trained: float = 1  # the share of the weights that is not frozen
 
     @property
     def _best_tokens(self) -> int:
         # With few targets, or an LSTM's many small steps, what each micro-batch costs weighs more.
-        per_core = _CORE_TOKENS * (1 if self.architecture.output in ("next", "labels") else 4)
+        per_core = _CORE_TOKENS * (1 if self.architecture.output == "next" or self.architecture.labels else 4)
         return _GPU_TOKENS if self.hardware.gpus else per_core * max(2, self.hardware.cores // self.local_workers)
 
     @property
@@ -62,11 +63,14 @@ class Workload:
         share = parameters / self.workers if zero else parameters
         with_muon = self.schedule.optimizer == "muon"
         moments = 8 - 4 * with_muon * min(1, (model.matrix_parameters - model.token_width * model.outputs) / parameters)
-        optimiser = share * (moments + (8 if zero else 0))  # under ZeRO, with fp32 weights and gradients of its own
-        checkpoint = parameters / self.workers * (4 + moments)
+        optimiser = (
+            self.trained * share * (moments + (8 if zero else 0))
+        )  # under ZeRO, with fp32 weights and gradients of its own
+        checkpoint = self.trained * parameters / self.workers * (4 + moments)
 
         weights = size * (share * (not arrangement.offload) if zero == 3 else parameters)
         gradients = (size + 4 * (arrangement.micro_batches > 1 and size < 4)) * (share if zero > 1 else parameters)
+        gradients *= self.trained
         buffers = (4 + 2 * size) * (min(parameters, BUCKET) + model.width * model.vocab_size)
         # What a block keeps of a token for the backward pass. A CPU also keeps its attention scores.
         block = size * (16 * model.width + 4 * model.mlp_width + (not on_gpu) * model.heads * self.longest)

@@ -198,17 +198,30 @@ def scaled_to(schedule: Schedule, blueprint: "Blueprint") -> Schedule:
     return replace(schedule, relative_rates={**schedule.relative_rates, "embedding": rate})
 
 
+def validation_examples(settings: Finetune, examples: int) -> int:
+    """How many of the training examples to set aside."""
+    if isinstance(settings.validation, float):
+        return min(examples - 1, math.ceil(settings.validation * examples))
+    wanted = examples >= 1000 or settings.patience or settings.metric or settings.validate_every
+    return min(examples - 1, math.ceil(examples / 10), 1000) if wanted else 0
+
+
 def finetuning_schedule(settings: Finetune, architecture: Architecture, examples: int) -> Schedule:
+    """The fewer weights are trained, the higher their rate."""
     batch_size, optimizer = min(settings.batch_size, examples), settings.optimizer or "adamw"
-    steps = math.ceil(settings.epochs * examples / batch_size)
+    epochs = settings.epochs or min(10, max(2, math.ceil(100 * batch_size / examples)))
+    steps, narrower = math.ceil(epochs * examples / batch_size), min(1, _TUNED_WIDTH / architecture.width)
     relative = _relative_when_trained(optimizer, architecture)
-    rate = 1e-3 * min(1, _TUNED_WIDTH / architecture.width) ** 1.5 / relative["head"]
+    rate = 1e-3 * narrower**1.5
+    rate = {"full": rate, "lora": 4 * rate}.get(settings.method, 5e-3 * narrower)
+    if architecture.network == "vectors":  # a linear model of the mean vector
+        rate = 1e-2
     return Schedule(
         steps=steps,
         batch_size=batch_size,
         optimizer=optimizer,
-        learning_rate=settings.learning_rate or _rounded(rate),
-        relative_rates=relative,
+        learning_rate=settings.learning_rate or _rounded(rate / relative["head"]),
+        relative_rates=relative | ({"embedding": 4 * relative["embedding"]} if settings.method == "prompt" else {}),
         weight_decay=_weight_decay(settings, optimizer, architecture),
         warmup_steps=steps // 20,
         decay=0.95,

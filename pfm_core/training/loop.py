@@ -9,7 +9,6 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
 
 from pfm_core.devices import Fetch
 from pfm_core.errors import Failure
@@ -26,6 +25,7 @@ from pfm_core.training.schedule import Schedule
 from pfm_core.training.settings import Placement
 from pfm_core.training.spikes import Rollbacks, SpikeWatch
 from pfm_core.training.steps import prefetched, take_step
+from pfm_core.training.validation import Selection, Validation
 from pfm_core.training.zero import Engine
 
 _WORTH_SAVING = 60  # seconds of training
@@ -48,11 +48,16 @@ class Trainer:
         self.objective, self.schedule, self.placement = objective, schedule, placement
         self.folder, self.pulse, self.terms = folder, pulse, list(objective.counts(objective.prepare([])))
         self.arrangement = accelerate(objective, arrange_here(objective, schedule, placement))
-        pulse.micro_batch = self.arrangement.micro_batch
+        pulse.micro_batch, pulse.steps = self.arrangement.micro_batch, schedule.steps
         self.engine = Engine(
             objective, lambda name: weights(name.removeprefix("model.")), schedule, self.arrangement, local_device()
         )
         self.checkpoints = Checkpoints(folder, self.engine, schedule.stable_until, parent)
+        self.selection: Selection | None = None
+
+    def validate(self, validation: Validation) -> None:
+        """Have the run end with the weights that score best."""
+        self.selection = Selection(validation, self.engine.optimiser)
 
     def train(self) -> tuple[dict[str, str], dict[str, Any]]:
         """Returns the digests of the model's files, on rank 0, and the run's figures."""
@@ -68,18 +73,21 @@ class Trainer:
         if not self.watch.losses:
             raise Failure("No step had a finite loss and gradient.")
         with self.pulse.slow_work():
-            return self._export(), self._stats(resumed, seconds)
+            chosen = self.selection.conclude() if self.selection else {"steps": self.schedule.steps}
+            return self._export(), self._stats(resumed, seconds, chosen["steps"]) | chosen
 
     def _advance(self, done: int) -> dict[str, Any] | None:
         """Train to the last step, or until there is a spike to report."""
         schedule, every = self.schedule, self.placement.checkpoint_every
-        unread: deque[tuple[int, float, Fetch]] = deque()
+        unread: deque[tuple[int, float, Fetch, dict[str, float]]] = deque()
         saved_at, saving, stopping = time.monotonic(), False, False
         steps = self.rollbacks.steps_after(done)
         for step, batches in prefetched(self.objective, steps, schedule.batch_size, self.arrangement.micro_batches):
             overdue = isinstance(every, timedelta) and time.monotonic() - saved_at >= every.total_seconds()
             figures = take_step(self.engine, self.objective, batches, step, overdue, self.pulse)
-            unread.append((step, time.monotonic() - self.started, figures))
+            unread.append((step, time.monotonic() - self.started, figures, self._validate(step)))
+            if self.selection and self.selection.has_given_up:
+                break
             saving |= step == schedule.stable_until or (isinstance(every, int) and step % every == 0)
 
             # Reading a step's figures waits for it, so we read one step behind, unless we are about to save.
@@ -97,16 +105,25 @@ class Trainer:
             self._save(schedule.steps, stopping=False)  # exporting and scoring can be interrupted too
         return self.watch.spike()
 
-    def _read(self, step: int, seconds: float, figures: Fetch) -> tuple[bool, bool]:
+    def _validate(self, step: int) -> dict[str, float]:
+        if not self.selection or (step % self.selection.validation.every and step < self.schedule.steps):
+            return {}
+        with self.pulse.slow_work():
+            self.objective.eval()
+            score = self.selection.judge(step)
+            self.objective.train()
+        return {"validation": score}
+
+    def _read(self, step: int, seconds: float, figures: Fetch, scores: dict[str, float]) -> tuple[bool, bool]:
         """Log a step. Returns whether any rank wanted a checkpoint at it, and whether any wanted to stop."""
         wanted, stop, norm, taken, *terms = figures.result()
         loss = sum(terms)
         self.watch.see(step, loss, bool(taken))
         tokens = self.objective.tokens_before(step * self.schedule.batch_size)
         record = {"step": step, "tokens": tokens, "loss": loss, "learning_rate": self.schedule.rate_at(step)}
-        record |= {"gradient_norm": norm, "seconds": seconds} | ({} if taken else {"skipped": True})
+        record |= {"gradient_norm": norm, "seconds": seconds} | scores | ({} if taken else {"skipped": True})
         record |= {f"loss/{name}": term for name, term in zip(self.terms, terms, strict=True) if len(terms) > 1}
-        if self.log and (step % self.placement.log_every == 0 or step == self.schedule.steps or not taken):
+        if self.log and (step % self.placement.log_every == 0 or step == self.schedule.steps or not taken or scores):
             self.log.add(record)
         self.pulse.latest, self.pulse.saved, self.pulse.steady = record, self.checkpoints.latest, True
         return bool(wanted), bool(stop)
@@ -131,32 +148,29 @@ class Trainer:
 
     def _export(self) -> dict[str, str]:
         """Rank 0 writes the weights one after the other, as all ranks send them."""
-        model, files = self.objective.model, {}
+        result, files = self.objective.exported(self.engine.gather), {}
         if self.log:
             self.log.flush()
-            files = save_model(model, self.folder, self._gather)
+            files = save_model(result.model, self.folder, result.weights)
         else:
-            for stored in stored_tensors(model.architecture):
-                stored.join(self._gather)
+            for stored in stored_tensors(result.model.architecture):
+                stored.join(result.weights)
         self.checkpoints.wait()
         dist.barrier()
         return files
 
-    def _gather(self, name: str) -> Tensor:
-        return self.engine.gather(f"model.{name}")
-
-    def _stats(self, resumed: int, seconds: float) -> dict[str, Any]:
+    def _stats(self, resumed: int, seconds: float, steps: int) -> dict[str, Any]:
         schedule, spikes = self.schedule, self.rollbacks.spikes
         warnings = [f"Passed over a checkpoint. {fault}." for fault in self.checkpoints.damaged]
         warnings += ["Rolled back and left out steps {first} to {last}, as {reason}.".format(**each) for each in spikes]
         return {
             "parameters": sum(shape.numel() for name, shape in self.engine.shapes.items() if name.startswith("model.")),
-            "steps": schedule.steps,
-            "tokens": self.objective.tokens_before(schedule.steps * schedule.batch_size),
-            "loss": statistics.fmean(list(self.watch.losses)[-max(1, schedule.steps // 20) :]),
+            "trained_parameters": sum(self.engine.shapes[name].numel() for name in self.engine.parameters),
+            "tokens": self.objective.tokens_before(steps * schedule.batch_size),
+            "loss": statistics.fmean(list(self.watch.losses)[-max(1, steps // 20) :]),
             "train_seconds": seconds,
             "resumed_from_step": resumed,
-            "skipped_steps": schedule.steps - int(self.engine.optimiser.scalars["updates"]),
+            "skipped_steps": steps - int(self.engine.optimiser.scalars["updates"]),
             "rollbacks": spikes,
             "warnings": warnings,
             "device": self.engine.device.type,

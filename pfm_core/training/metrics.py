@@ -12,7 +12,7 @@ from tensorboardX.record_writer import masked_crc32c
 from pfm_core import storage
 from pfm_core.training.history import logged_steps
 
-_CURVES = ("loss", "learning_rate", "gradient_norm", "tokens")
+_CURVES = ("loss", "learning_rate", "gradient_norm", "tokens", "validation")
 
 
 class _Growing:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from pfm_core.bits import bits_per_byte
 from pfm_core.inference.generation import generate
 from pfm_core.inference.scoring import batch_tokens, spelling, surprise
 from pfm_core.models.architecture import Architecture
@@ -20,7 +21,6 @@ from pfm_core.objectives.series import Series, Texts
 from pfm_core.objectives.settings import Objective
 from pfm_core.pieces import Store, read_table
 from pfm_core.shards.mixture import Mixture, Phases
-from pfm_core.tasks.perplexity import bits_per_byte
 from pfm_core.training import ranks
 from pfm_core.training.defaults import scaled_to
 from pfm_core.training.loop import Trainer

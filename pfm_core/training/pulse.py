@@ -16,6 +16,7 @@ class Pulse:
     beats: int = 0  # the same on all ranks at the same point, so the rank that the others wait for has the fewest
     steady: bool = False  # whether beats should come as regularly as steps
     latest: dict[str, Any] | None = None  # the figures of the last step
+    steps: int = 0  # that are planned
     saved: int = 0  # the step of the last checkpoint that this rank has written
     micro_batch: int = 0  # to be halved if memory runs out
     stopping: bool = False

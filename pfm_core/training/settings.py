@@ -1,11 +1,13 @@
 """Settings of the training stages."""
 
 import re
+from contextlib import suppress
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, TypeAdapter, model_validator
 
+from pfm_core.errors import suggest
 from pfm_core.models.settings import Shape
 from pfm_core.objectives.settings import Objective
 from pfm_core.settings import Count, Location, ModelName, Settings
@@ -36,6 +38,15 @@ def _share_or_tokens(given: Any) -> float | int:
         return TypeAdapter(Count).validate_python(given)
     except ValueError:
         raise ValueError(f"'{given}' is neither a share below 100%, such as 80%, nor a count such as 2B") from None
+
+
+def _share_or_file(given: Any) -> Any:
+    if isinstance(given, str) and not re.fullmatch(r"[\d.]+ *%?", given.strip()):
+        return given
+    with suppress(ValueError):
+        if (share := _share_or_tokens(float(given) if str(given)[-1] != "%" else given)) < 1:
+            return float(share)
+    raise ValueError(f"'{given}' is neither a file nor a share below 100%, such as 10%")
 
 
 class Workers(Settings):
@@ -135,16 +146,52 @@ class Pretrain(Training):
 
 class Finetune(Training, TaskFile):
     train: Location
-    """The training examples: CSV, TSV, JSON or Parquet."""
+    """The training examples."""
     origin: str = Field("pretrain", alias="from")
     """`pretrain`, or another finetune's name."""
-    epochs: float = Field(2, gt=0)
-    """Passes over the examples."""
+    method: Literal["full", "frozen", "lora", "prompt"] = "full"
+    """What is trained beside the task's head: all weights, none, low-rank adapters, or a soft prompt."""
+    rank: PositiveInt = 16
+    """Of `lora`'s adapters."""
+    prompt_tokens: PositiveInt = 20
+    """The length of `prompt`'s soft prompt."""
+    epochs: Annotated[float, Field(gt=0)] | None = None
+    """Passes over the examples: by default 2, or up to 10 if that is needed for 100 steps."""
     batch_size: Count = 32
     """Examples in a step."""
+    validation: Annotated[float | Location, BeforeValidator(_share_or_file)] | None = None
+    """A file, or a share of `train` such as `10%`, on which the best checkpoint is chosen. By default a tenth of 1,000
+    examples or more, but at most 1,000. With 0, the last weights are kept."""
+    validate_every: PositiveInt | None = None
+    """Steps; by default each quarter of the run, or each epoch if that is sooner."""
+    metric: str | None = None
+    """By which checkpoints are compared; by default the task's first. `seq2seq` always goes by the loss."""
+    patience: PositiveInt | None = None
+    """Training stops after so many validations in a row that are worse than the best."""
+    both_orders: bool | None = None
+    """Reads a pair in both orders, and takes the mean; by default for decoders under the layouts `mrpc` and `stsb`."""
+    lm_loss: float = Field(0, ge=0)
+    """The weight of a decoder's language-model loss on the inputs. GPT-1's was 0.5."""
+    teacher: ModelName | None = None
+    """A model for the same task to distil: an earlier finetune's name, a folder or a hub name."""
+    unlabeled: Location | None = None
+    """Examples without answers, in the layout of `train`. The `teacher` labels them, or else a first round does."""
+    confidence: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The least with which such a label is used: by default 0.9, and for a teacher's 0."""
 
     @model_validator(mode="after")
     def _check_trainable(self) -> Self:
-        if self.task in TASKS and not TASKS[self.task].objective:
+        if not (kind := TASKS[self.task]).trains:
             raise ValueError(f"{self.task} is a task to evaluate on, not one to finetune for")
+        for key, method in {"rank": "lora", "prompt_tokens": "prompt"}.items():
+            if key in self.model_fields_set and self.method != method:
+                raise ValueError(f"`{key}` needs `method: {method}`")
+        if self.method == "frozen" and self.task == "seq2seq":
+            raise ValueError("seq2seq adds no head, so `frozen` would train nothing. Choose lora or prompt")
+        if self.unlabeled and not self.teacher and self.task == "regress":
+            raise ValueError("a number comes without a confidence, so for regress `unlabeled` needs a `teacher`")
+        if self.metric and self.metric not in (metrics := ["loss"] if self.task == "seq2seq" else kind.metrics):
+            raise ValueError(f"metric: {self.task} has no '{self.metric}'. {suggest(self.metric, metrics)}")
+        if self.patience and self.validation == 0:
+            raise ValueError("`patience` needs a `validation`")
         return self

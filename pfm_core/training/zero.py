@@ -23,7 +23,7 @@ deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 class _Relay(torch.optim.Optimizer):
     def __init__(self, module: nn.Module, update: Callable[[], None]) -> None:
-        super().__init__(module.parameters(), {"lr": 0.0})
+        super().__init__([each for each in module.parameters() if each.requires_grad], {"lr": 0.0})
         self.update = update
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -66,19 +66,24 @@ class Engine:
     def __init__(
         self, module: nn.Module, weights: Weights, schedule: Schedule, arrangement: Arrangement, device: torch.device
     ) -> None:
-        """`weights` gives the parameters that are on the meta device. The others start as they are."""
+        """`weights` gives the parameters that are on the meta device. The others start as they are.
+
+        One that needs no gradient is frozen: it has no state, and is in no checkpoint.
+        """
         self.arrangement, self.device = arrangement, device
-        self.parameters: dict[str, Any] = dict(module.named_parameters())
-        self.shapes = {name: each.shape for name, each in self.parameters.items()}
-        given = {name: each.detach() for name, each in self.parameters.items() if not each.is_meta}
+        every = dict(module.named_parameters())
+        self.parameters: dict[str, Any] = {name: each for name, each in every.items() if each.requires_grad}
+        self.shapes = {name: each.shape for name, each in every.items()}
+        given = {name: each.detach() for name, each in every.items() if not each.is_meta}
         self._initial: Weights = lambda name: given[name] if name in given else weights(name)
         roles = roles_of(module)
         like = torch.empty(0, dtype=torch.float32 if arrangement.precision == "fp32" else torch.bfloat16, device=device)
 
         config = _config(arrangement, sum(shape.numel() for shape in self.shapes.values()), device)
         partitioner = deepspeed.zero.Init(nn.Module(), config_dict_or_path=config) if arrangement.zero == 3 else None
-        for each in self.parameters.values():
-            torch.utils.swap_tensors(each, nn.Parameter(like.new_zeros(each.shape)))
+        for name, each in every.items():
+            values = like.new_zeros(each.shape) if each.requires_grad else self._initial(name).to(like)
+            torch.utils.swap_tensors(each, nn.Parameter(values, each.requires_grad))
             if partitioner:
                 partitioner._convert_to_zero_parameters([each])
         self._relay = _Relay(module, self._update)
@@ -155,7 +160,8 @@ class Engine:
 
     def gather(self, name: str) -> Tensor:
         """One whole fp32 parameter, on rank 0. Every rank must call this."""
-        part = self._slices[name]
+        if not (part := self._slices.get(name)):
+            return self._initial(name).to(self.device)
         whole = torch.zeros(self.shapes[name].numel(), device=self.device)
         whole[part.start :][: len(part.values)] = part.values
         if self.arrangement.zero:

@@ -108,5 +108,6 @@ def assert_same_logits(ours, theirs, ids, tolerance=1e-4):
     else:
         if own.network == "two-stream":
             arguments["token_type_ids"] = 2 * (ids == ours.tokenizer.frames[0][-1].id)
-        found, expected = ours(ids).squeeze(-1), theirs(ids, **arguments)[0]
+        found, output = ours(ids).squeeze(-1), theirs(ids, **arguments)
+        expected = torch.stack(output[:2], -1) if own.output == "spans" else output[0]
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)

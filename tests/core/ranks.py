@@ -13,12 +13,12 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from core import families
+from core import families, finetunes
 from pfm_core.errors import Failure
 from pfm_core.models.blueprint import Blueprint
 from pfm_core.models.settings import Shape
 from pfm_core.objectives.prediction import Prediction
-from pfm_core.shards.packing import pack
+from pfm_core.shards.packing import Reading, pack
 from pfm_core.training.schedule import Schedule
 from pfm_tokenizers import train_tokenizer
 from samples import stories
@@ -47,7 +47,7 @@ class Ragged(Prediction):
         generators = [random.Random(place) for place in places]
         documents = [rng.choices(range(40), k=rng.randint(2, 30)) for rng in generators]
         fault = next((self.faults[place] for place in places if place in self.faults), None)
-        return pack([ids[:-1] for ids in documents], [ids[1:] for ids in documents]), fault
+        return pack([Reading(ids[:-1], ids[1:]) for ids in documents]), fault
 
     def counts(self, batch):
         return super().counts(batch[0])
@@ -99,6 +99,8 @@ def run(folder, scenario):
 
     Path(folder).mkdir(exist_ok=True)
     (pulse := Pulse()).stop_on_sigterm()
+    if "task" in scenario:
+        return finetunes.run(folder, scenario, pulse)
     if "family" in scenario:
         objective, weights, schedule = families.training(
             scenario.pop("family"), scenario.pop("texts"), scenario.pop("new", False)

@@ -109,7 +109,9 @@ class TestEveryFamily:
     def test_the_export_gives_the_same_logits(self, runs, news, name):
         """In `transformers`. If that lacks the family, as ZeRO 2's export, but for the rounding that Adam amplifies."""
         ours = pfm_core.load(folder := runs / f"{name}-zero3")
-        ids = torch.tensor(ours.tokenizer.encode_inputs([text * 9 for text in families.texts_in(news)[:3]], 48))
+        ids = torch.tensor(
+            [ours.tokenizer.framed(ours.tokenizer.encode(text * 9), 48) for text in families.texts_in(news)[:3]]
+        )
         if name in families.IN_TRANSFORMERS:
             families.assert_same_logits(ours, families.in_transformers(folder), ids)
         else:

@@ -15,7 +15,7 @@ from pfm_core.models.head import Head
 from pfm_core.models.norm import RMSNorm
 from pfm_core.models.settings import Shape
 from pfm_core.objectives.prediction import Prediction
-from pfm_core.shards.packing import pack
+from pfm_core.shards.packing import Reading, pack
 from pfm_core.training.acceleration import use_fp8
 
 
@@ -43,9 +43,7 @@ def loss_and_gradient(model):
     generator = torch.Generator().manual_seed(1)
     documents = [torch.randint(400, (length,), generator=generator).tolist() for length in (609, 300, 2, 280, 77)]
     model.zero_grad()
-    loss = Prediction.forward(
-        SimpleNamespace(model=model), pack([ids[:-1] for ids in documents], [ids[1:] for ids in documents])
-    )
+    loss = Prediction.forward(SimpleNamespace(model=model), pack([Reading(ids[:-1], ids[1:]) for ids in documents]))
     loss["cross_entropy"].backward()
     return loss["cross_entropy"].item(), torch.cat([each.grad.flatten().float() for each in model.parameters()])
 

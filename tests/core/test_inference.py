@@ -146,7 +146,8 @@ def test_word_tasks_equal_gensims(real_data, tmp_path):
     theirs = KeyedVectors.load_word2vec_format(tmp_path / "v.bin", binary=True)
 
     def ours(task, name):
-        return evaluate(str(tmp_path), Evaluate(task=task, data=str(files[name])))
+        [result] = evaluate([str(tmp_path)], Evaluate(task=task, data=str(files[name])))
+        return {key: result.stats()[key] for key in ("examples", "metrics")}
 
     analogies = ours("analogy", "questions-words.txt")
     assert analogies["examples"] == 19544
@@ -178,10 +179,10 @@ def test_word_tasks_equal_gensims(real_data, tmp_path):
 def test_word_pairs_are_read_as_people_save_them(tmp_path, name, content):
     (file := tmp_path / name).write_text(content)
     found = read_examples(str(file), Evaluate(task="word-similarity", data=str(file))).columns
-    assert found == {"word1": ["cat", "New_York"], "word2": ["dog", "city"], "score": ["7.5", "6"]}
+    assert found == {"word1": ["cat", "New_York"], "word2": ["dog", "city"], "score": [7.5, 6]}
 
 
 def test_a_bad_line_of_words_is_named(tmp_path):
     (file := tmp_path / "a.txt").write_text(": section\ne f g h\na b c\n")
-    with pytest.raises(Mistake, match=r"a\.txt:3: a line should have four words"):
+    with pytest.raises(Mistake, match=r"a\.txt:3: a line should have 4 fields"):
         read_examples(str(file), Evaluate(task="analogy", data=str(file)))

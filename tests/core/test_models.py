@@ -12,7 +12,6 @@ import pfm_core
 from core.families import IN_TRANSFORMERS, SHAPES, assert_same_logits, blueprint_of, exported, randomised
 from pfm_core.errors import Mistake
 from pfm_core.inference import scoring
-from pfm_core.inference.generation import generate, sample
 from pfm_core.models.blueprint import Blueprint
 from pfm_core.models.families import FAMILIES
 from pfm_core.models.folder import open_model, save_model
@@ -70,8 +69,7 @@ def test_we_load_models_that_only_transformers_makes(name, options, tmp_path):
     theirs.save_pretrained(tmp_path)
     ours = pfm_core.load(tmp_path)
     assert_same_logits(ours, theirs if ours.architecture.outputs else theirs.base_model, some_ids(made))
-    if "Token" not in name:  # which lacks the pooler of a `BertModel`
-        assert_same_logits(ours, exported(ours, tmp_path / "again"), some_ids(made))
+    assert_same_logits(ours, exported(ours, tmp_path / "again"), some_ids(made))
 
 
 @torch.no_grad()
@@ -149,27 +147,6 @@ def test_elmo_equals_torch_lstms_and_spells_new_words():
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("name", [*DECODERS, "gpt1", "t5", "t5-1.0", "bart"])
-def test_greedy_generation_equals_that_of_transformers(name, tmp_path):
-    prompt = (model := model_of(name)).tokenizer.encode_prompt("The warm")
-    options = {"max_new_tokens": 25, "do_sample": False, "forced_eos_token_id": None}
-    options["suppress_tokens"] = list(range(model.tokenizer.vocab_size, model.architecture.vocab_size))
-    ids = exported(model, tmp_path).generate(torch.tensor([prompt]), **options)[0].tolist()
-    ours = sample(model, prompt, 25, temperature=0, top_k=1, seed=0)
-    assert len(ours) > 3
-    assert ours == ids[1 if model.architecture.encoder_layers else len(prompt) :][: len(ours)]
-
-
-@pytest.mark.parametrize("name", ["qwen3", "transformer-xl", "nnlm"])
-def test_generation_is_seeded_and_goes_past_the_context(name):
-    model = model_of(name)
-    model.tokenizer.eos_id, usual = -1, model.tokenizer.eos_id
-    assert generate(model, "", 60, seed=1) == generate(model, "", 60, seed=1) != generate(model, "", 60, seed=2)
-    model.tokenizer.eos_id = usual
-    with pytest.raises(Mistake, match="at most 48"):
-        generate(model, "1 2 3 " * 40)
-
-
 @pytest.mark.parametrize("name", DECODERS)
 @torch.no_grad()
 def test_surprise_equals_the_loss_in_transformers(name, tmp_path):
@@ -186,26 +163,10 @@ def test_surprise_equals_the_loss_in_transformers(name, tmp_path):
     assert nats == pytest.approx([scoring.surprise(model, [text])[0][0] for text in texts], rel=1e-4)
 
 
-@pytest.mark.parametrize("name", IN_TRANSFORMERS)
-@torch.no_grad()
-def test_a_classifier_works_in_a_transformers_pipeline(name, tmp_path):
-    pretrained = blueprint_of(name).model
-    model = randomised(
-        Blueprint.new(pretrained.architecture.for_labels(("a", "b", "c")), pretrained.tokenizer, 0)
-    ).build()
-    exported(model, tmp_path)
-    texts = [(story * 9)[: 3 * length] for length, story in enumerate(stories(12), 1)] + [stories(1)[0] * 9]
-    answers = transformers.pipeline("text-classification", str(tmp_path))(texts, batch_size=8, truncation=True)
-    loaded = pfm_core.load(tmp_path)
-    assert scoring.classify(loaded, texts) == [each["label"] for each in answers]
-    chances = [loaded(torch.tensor([ids])).softmax(-1).max() for ids in loaded.inputs(texts)]
-    assert chances == pytest.approx([each["score"] for each in answers], abs=1e-4)
-
-
 @pytest.mark.parametrize("name", SHAPES)
 def test_a_new_classifier_keeps_all_weights_but_the_head(name, tmp_path):
     save_model(model := model_of(name), str(tmp_path))
-    with open_model(str(tmp_path), lambda own: own.for_labels(("a", "b"))) as blueprint:
+    with open_model(str(tmp_path), lambda own: own.for_output("labels", ("a", "b"))) as blueprint:
         before, after = dict(model.named_parameters()), dict(blueprint.build().named_parameters())
     assert not after["head.weight"].any()
     assert all(key.startswith(("head", "pooler", "mix")) for key in after.keys() - before.keys())

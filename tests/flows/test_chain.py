@@ -100,7 +100,12 @@ def test_outputs_change_only_with_a_stage_version(chain):
     """If this fails, raise `version` in the stage whose output changed, so that users' caches rerun it."""
     recipe, stages = chain
     versions = {name: stage.version for name, stage in open_pipeline(load_recipe(recipe)).stages.items()}
-    assert versions == dict.fromkeys(DATA + MODELS, 1) | {"tokenizer": 2, "shard": 2, "pretrain": 3, "finetune.mood": 2}
+    assert versions == dict.fromkeys(DATA + MODELS, 1) | {
+        "tokenizer": 2,
+        "shard": 2,
+        "pretrain": 3,
+        "finetune.mood": 3,
+    } | dict.fromkeys(MODELS[2:], 2)
     assert storage.digest(shard_rows(recipe, stages)) == "bdb519764f00534d6e38b7ee26c9a6f3"
     assert stages["pretrain"]["stats"]["loss"] == pytest.approx(1.0158, abs=2e-3)
     assert stages["evaluate.fluency"]["stats"]["metrics"]["bits_per_byte"] == pytest.approx(0.4163, abs=2e-3)
@@ -177,7 +182,7 @@ def test_generate_and_eval_commands(chain):
     assert pfm("generate", stages["pretrain"]["path"], "The", "--temperature", 0).stdout.startswith("The ")
     data = recipe.parent / "dev.jsonl"
     scored = pfm("eval", stages["finetune.mood"]["path"], "--task", "classify", "--data", data, "--json")
-    assert json.loads(scored.stdout) == stages["evaluate.mood"]["stats"]
+    assert json.loads(scored.stdout) == stages["evaluate.mood"]["stats"] | {"overlap": {}}
 
 
 def test_a_trained_model_is_taken_as_it_is_or_continued(chain, copy):

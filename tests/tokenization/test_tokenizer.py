@@ -98,7 +98,7 @@ def test_each_kind_encodes_columns_alike_and_keeps_special_names_as_text(other, 
 def test_transformers_frames_texts_and_pairs_as_we_do(other, tmp_path):
     storage.write_folder(str(tmp_path), other.files())
     theirs, first, second = AutoTokenizer.from_pretrained(tmp_path), "The warm mill.", "A cold otter"
-    assert [theirs(first, truncation=True, max_length=4).input_ids] == other.encode_inputs([first], 4)
+    assert theirs(first, truncation=True, max_length=4).input_ids == other.framed(other.encode(first), 4)
     before, between, after = ([each.id for each in other.frames[1] if each.place == place] for place in range(3))
     assert theirs(first, second).input_ids == before + other.encode(first) + between + other.encode(second) + after
 

@@ -49,6 +49,7 @@ class Tokenizer:
         self.eos_id, self.bos_id, self.pad_id = map(self._required_id, _STAND_INS)
         self.mask_id, self.unknown_id = self._id_of("mask"), self._id_of("unk")
         self.vocab_size: int = self._native.get_vocab_size()
+        self.text_size: int = self.vocab_size - self.config.get("pfm_prompt_tokens", 0)  # without a soft prompt's ids
 
     def _id_of(self, role: str) -> int | None:
         token = self.config.get(f"{role}_token") or ""
@@ -107,11 +108,16 @@ class Tokenizer:
             return bpe.ColumnEncoder(parts["model"]["vocab"], parts["model"]["merges"])
         return functools.partial(wordwise.encode, plainly)
 
-    def encode_inputs(self, texts: Sequence[str], limit: int) -> list[list[int]]:
-        """Each text as a model's input: in the tokenizer's template, cut to `limit` ids, never empty."""
-        return [self.framed(ids, limit) for ids in self._encode_all(texts).to_pylist()]
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        return list(self._encode_all(texts).to_pylist())
+
+    def offsets(self, texts: Sequence[str]) -> list[list[tuple[int, int]]]:
+        """The characters that each token of each text stands for."""
+        batches = (list(texts[start : start + _BATCH]) for start in range(0, len(texts), _BATCH))
+        return [each.offsets for batch in batches for each in self._native.encode_batch(batch, False, False)]
 
     def framed(self, ids: Sequence[int], limit: int) -> list[int]:
+        """A text as a model's input: in the tokenizer's template, cut to `limit` ids, never empty."""
         before, after = ([each.id for each in self.frames[0] if each.place == place] for place in (0, 2))
         return [*before, *ids[: limit - len(self.frames[0])], *after] or [self.bos_id]
 
@@ -127,6 +133,11 @@ class Tokenizer:
                 texts += index == self.vocab_size
                 frame += [Framing(places[texts], index, segment)] * (index != self.vocab_size)
         return frames
+
+    @functools.cached_property
+    def second_segment(self) -> int:
+        """That of the second text of a pair."""
+        return int(any(each.segment == 1 for each in self.frames[1]))
 
     @functools.cached_property
     def sentinels(self) -> list[int]:

@@ -4,7 +4,7 @@ import json
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
@@ -45,6 +45,16 @@ def show(content: RenderableType, on_stderr: bool = False) -> None:
     with console.capture() as shown:
         console.print(content, crop=False)
     print(*(line.rstrip() for line in shown.get().splitlines()), sep="\n", file=console.file, flush=True)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[int, int], None]]:
+    """On a terminal's stderr, until the block ends."""
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def command() -> str:

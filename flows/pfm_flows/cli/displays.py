@@ -8,7 +8,19 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from pfm_flows.summary import STATE_STYLES, Report, amount, causes, duration, headline, printable, size
+from pfm_flows.summary import (
+    STATE_STYLES,
+    Report,
+    amount,
+    causes,
+    caveats,
+    duration,
+    figure,
+    headline,
+    interval,
+    printable,
+    size,
+)
 
 Answer = Mapping[str, Any]  # as under `--json`
 
@@ -117,8 +129,42 @@ def trace(answer: Answer) -> RenderableType:
 
 
 def preview(answer: Answer) -> RenderableType:
-    title = Text(f"Step {answer['step']:,}: {', '.join(_settings(answer['objective']))}", "bold")
-    return Group(title, *(part for each in answer["examples"] for part in (Text(), *_example(each))))
+    parts: list[Text] = []
+    if "objective" in answer:
+        parts += [Text(f"Step {answer['step']:,}: {', '.join(_settings(answer['objective']))}", "bold")]
+        parts += [part for each in answer["examples"] for part in (Text(), *_example(each))]
+    for name, task in answer["tasks"].items():
+        parts += [Text()] * bool(parts) + [Text(f"{name}: {task['task']}, {task['count']:,} examples", "bold")]
+        parts += [part for each in task["examples"] for part in (Text(), *_task_example(each))]
+    return Group(*parts)
+
+
+def _task_example(example: Answer) -> Iterator[Text]:
+    """The tokens that are scored are green."""
+    yield Text(f"line {example['line']}" + ", truncated" * example["truncated"], "dim")
+    for each in example["sequences"]:
+        yield Text.assemble(
+            printable(each["input"]), (printable(f"⟦{each['scored']}⟧" * bool(each["scored"])), "green")
+        )
+    if example["answer"] is not None:
+        yield Text(printable(f"→ {example['answer']}"), "green")
+
+
+def scores(answer: Answer) -> RenderableType:
+    against = answer.get("against")
+    table = _table("", "score", "95% interval", *(["other's", "difference", "95% interval", "p"] if against else []))
+    for name, value in answer["metrics"].items():
+        cells = [name, figure(value), interval(answer["intervals"][name])]
+        if against and (each := against["metrics"].get(name)) and each["interval"]:
+            cells += [
+                figure(each["theirs"]),
+                f"{each['difference']:+.3f}",
+                interval(each["interval"]),
+                f"{each['p']:.2g}",
+            ]
+        table.add_row(*cells)
+    majority = [f"majority class {answer['majority_accuracy']:.3f}"] if "majority_accuracy" in answer else []
+    return Group(table, Text("; ".join([f"{answer['examples']:,} examples", *majority, *caveats(answer)])))
 
 
 def _example(example: Answer) -> Iterator[Text]:

@@ -1,7 +1,7 @@
 """The commands that take a model."""
 
 import os
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from rich.text import Text
@@ -10,47 +10,9 @@ from pfm_core.errors import Mistake
 from pfm_flows import summary
 from pfm_flows.cli import displays
 from pfm_flows.cli.console import Json, Model, answering, show
-
-if TYPE_CHECKING:
-    from pfm_core.tasks.settings import Evaluate
+from pfm_flows.cli.tasks import Columns, Header, task_settings
 
 app = typer.Typer()
-
-Columns = Annotated[str, typer.Option(help="As in text=sentence,label=1.")]
-Header = Annotated[bool | None, typer.Option(help="Whether a CSV or TSV file has a header.")]
-
-
-def _task_file(task: str, data: str, columns: str, header: bool | None) -> "Evaluate":
-    from pydantic import ValidationError
-
-    from pfm_core.tasks.settings import Evaluate
-    from pfm_flows.recipe_file import explain
-
-    pairs = [pair.partition("=") for pair in columns.split(",") if pair]
-    roles = {role.strip(): int(name) if name.isdecimal() else name for role, _, name in pairs}
-    try:
-        return Evaluate.model_validate({"task": task, "data": data, "columns": roles, "header": header})
-    except ValidationError as error:
-        raise Mistake(explain(error, {}, "")) from None
-
-
-@app.command("eval")
-def evaluate(
-    model: Model,
-    task: Annotated[
-        str, typer.Option(metavar="KIND", help="classify, perplexity, pseudo-perplexity, analogy or word-similarity.")
-    ],
-    data: Annotated[str, typer.Option(metavar="FILE", help="The examples.")],
-    columns: Columns = "",
-    header: Header = None,
-    as_json: Json = False,
-) -> None:
-    """Score any model on a task file."""
-    from pfm_core.tasks import evaluation
-
-    with answering(as_json) as answer:
-        answer |= evaluation.evaluate(model, _task_file(task, data, columns, header))
-        show(Text(summary.scores(answer)), as_json)
 
 
 @app.command()
@@ -65,7 +27,7 @@ def generate(
 ) -> None:
     """Continue a prompt, or with an encoder-decoder answer it."""
     from pfm_core.inference import generation
-    from pfm_core.tasks.evaluation import on_device
+    from pfm_core.inference.placement import on_device
 
     with answering(as_json) as answer:
         loaded = on_device(model)
@@ -83,7 +45,7 @@ def fill(
 ) -> None:
     """Fill the gaps in a text."""
     from pfm_core.inference import masks
-    from pfm_core.tasks.evaluation import on_device
+    from pfm_core.inference.placement import on_device
 
     with answering(as_json) as answer:
         answer |= masks.fill(on_device(model), text, top_k)
@@ -106,16 +68,18 @@ def embed(
 ) -> None:
     """Write a vector for each of some texts, or else for each word that the model knows."""
     from pfm_core.inference import vectors
+    from pfm_core.inference.placement import on_device
     from pfm_core.inference.vector_files import vector_writer
-    from pfm_core.tasks.evaluation import on_device
-    from pfm_core.tasks.examples import read_texts
+    from pfm_core.tasks.examples import read_examples
+    from pfm_core.tasks.settings import TaskFile
 
     with answering(as_json) as answer:
         write, texts = vector_writer(destination, of_words=not (data or texts)), texts or []
         if data:
-            if (file := _task_file("perplexity", data, columns, header)).data == os.path.abspath(destination):
+            if os.path.abspath(data) == os.path.abspath(destination):
                 raise Mistake(f"{destination} holds the texts. Write the vectors to another file.")
-            texts += read_texts(file)
+            settings = task_settings(TaskFile, task="pseudo-perplexity", columns=columns, header=header)
+            texts += read_examples(data if "://" in data else os.path.abspath(data), settings, answered=False)["text"]
         loaded = on_device(model)
         texts, found = (texts, vectors.text_vectors(loaded, texts)) if texts else vectors.word_vectors(loaded)
         write(texts, found)

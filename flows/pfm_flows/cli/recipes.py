@@ -84,12 +84,13 @@ def export(
         str, typer.Argument(help="A data stage, tokenizer, pretrain, finetune.NAME or production[.NAME].")
     ],
     destination: Annotated[str, typer.Argument(help="A .jsonl or .parquet file for documents, or a folder.")],
+    format: Annotated[str | None, typer.Option(help="peft writes a LoRA finetune's adapter alone.")] = None,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
     """Write the documents that a data stage kept, or a model's Hugging Face folder."""
     with answering(as_json) as answer:
-        api.export(recipe, stage, destination, overrides=overrides or ())
+        api.export(recipe, stage, destination, format=format, overrides=overrides or ())
         answer["path"] = destination
         show(Text(f"Wrote {destination}."), as_json)
 
@@ -126,13 +127,16 @@ def trace(
 @app.command()
 def preview(
     recipe: RecipeFile = RECIPE,
-    step: Annotated[int, typer.Option(help="The step, from 1.")] = 1,
+    stage: Annotated[
+        str | None, typer.Argument(help="pretrain, finetune.NAME or evaluate.NAME; by default all.")
+    ] = None,
+    step: Annotated[int, typer.Option(help="The step of the pretraining, from 1.")] = 1,
     examples: Annotated[int, typer.Option(min=1, max=10_000)] = 3,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
     """Show examples as the model will see them, with their targets."""
     with answering(as_json) as answer:
-        answer |= api.preview(recipe, step=step, examples=examples, overrides=overrides or ())
+        answer |= api.preview(recipe, stage, step=step, examples=examples, overrides=overrides or ())
         if not as_json:
             show(displays.preview(answer))

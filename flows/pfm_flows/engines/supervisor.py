@@ -41,7 +41,7 @@ def supervise(
             try:
                 threads = cluster.resources().threads(len(team.actors))
                 team.start(function, {**arguments, "placement": placement}, threads)
-                ending = _watch(team, cluster, wanted, placement, arguments["schedule"].steps, terminal)
+                ending = _watch(team, cluster, wanted, placement, terminal)
             except ray.exceptions.RayActorError as error:
                 ending = Ending("dead", f"a worker did not start ({str(error).splitlines()[0]})")
             except BaseException:
@@ -89,9 +89,7 @@ def _reserve(cluster: Cluster, wanted: Workers, terminal: Terminal, patience: fl
         terminal.note(f"waiting for other work to free {resources.kind}s for {wanted.min} workers")
 
 
-def _watch(
-    team: Team, cluster: Cluster, wanted: Workers, placement: Placement, steps: int, terminal: Terminal
-) -> Ending:
+def _watch(team: Team, cluster: Cluster, wanted: Workers, placement: Placement, terminal: Terminal) -> Ending:
     size = larger = len(team.actors)
     stalls = StallWatch(size, placement.stall_after.total_seconds())
     looked = sized = time.monotonic()
@@ -106,7 +104,7 @@ def _watch(
             if saved := min(status.pulse.saved for status in team.statuses):
                 age = time.monotonic() - saved_at.setdefault(saved, time.monotonic())
                 detail += f"  checkpoint {timedelta(seconds=round(age))} old"
-            terminal.progress(latest["step"], steps, "steps", detail)
+            terminal.progress(latest["step"], team.statuses[0].pulse.steps, "steps", detail)
 
         # A long gap means that we were suspended ourselves, which is not the workers' fault.
         seconds, looked = min(time.monotonic() - looked, 4 * _POLL_SECONDS), time.monotonic()

@@ -56,7 +56,7 @@ def _parts(recipe: Recipe, steps: tables.Steps, name: str, model: Artifact) -> I
     about = {
         key: step
         for key, step in steps.items()
-        if key == name or (key.startswith("evaluate.") and name in step.stage.needs)
+        if key == name or (key.startswith("evaluate.") and name == step.stage.needs[0])
     }
     rows = [{"Score": score, "Value": f"{value:.4g}"} for score, value in tables.scores_of(about)]
     yield tables.markdown(rows) if rows else "The model has not been evaluated."

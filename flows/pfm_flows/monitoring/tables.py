@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pfm_flows.pipeline import Step
-from pfm_flows.summary import causes, duration, headline
+from pfm_flows.summary import causes, duration, headline, interval
 
 Rows = list[dict[str, str]]
 Steps = Mapping[str, Step]
@@ -45,6 +45,9 @@ def scores(steps: Steps) -> Rows:
     rows = []
     for name, value in scores_of(steps):
         row, both = {"Score": name, "This run": f"{value:.4g}"}, verdict.get("scores", {}).get(name, {})
+        evaluation, _, metric = name.partition(".")
+        stats = steps[key].report()["stats"] if (key := f"evaluate.{evaluation}") in steps else {}
+        row["95% interval"] = interval(stats.get("intervals", {}).get(metric))
         if verdict.get("against"):
             theirs = "" if both.get("production") is None else f"{both['production']:.4g}"
             row |= {

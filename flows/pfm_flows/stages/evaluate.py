@@ -1,43 +1,104 @@
 """Score a model on a task's examples."""
 
-from typing import Any
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from pfm_core import storage
-from pfm_core.errors import Mistake
-from pfm_core.tasks import TASKS
-from pfm_core.tasks.examples import read_examples
-from pfm_flows.stages.job import Job
-from pfm_flows.stages.pretrain import Adopt
-from pfm_flows.stages.stage import Inputs, Occasion, Output, Stage, file_digest, stage_of_model
+from pfm_core.models.origin import read_architecture
+from pfm_core.pieces import Piece
+from pfm_core.tasks.examples import Examples
+from pfm_flows.stages import task_files
+from pfm_flows.stages.finetune import Finetune, sketch_of
+from pfm_flows.stages.job import Call, Job
+from pfm_flows.stages.stage import Inputs, Occasion, Output, Stage, stage_of_model
+from pfm_flows.workspace import Artifact
+
+if TYPE_CHECKING:
+    from pfm_core.tasks.evaluation import Result
+
+PREDICTIONS = "predictions.jsonl"
 
 
 class Evaluate(Stage):
+    version = 2
+
     def __init__(self, occasion: Occasion, name: str) -> None:
         super().__init__(occasion)
-        self.own, self.subject = self.recipe.evaluate[name], self.recipe.subject_of(name)
-        self.name, self.needs = f"evaluate.{name}", (stage_of_model(self.subject),)
+        self.own, self.name = self.recipe.evaluate[name], f"evaluate.{name}"
+        self.models = [self.recipe.subject_of(name), *filter(None, [self.own.against])]
+        self.needs = (*map(stage_of_model, self.models), *["dedup"] * bool(self.recipe.sources))
+
+    @functools.cached_property
+    def examples(self) -> Examples:
+        from pfm_core.tasks.evaluation import posed_examples
+
+        return posed_examples(self.own)
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
-        return self.own.model_dump(exclude={"data", "of"})
+        return self.own.deciding(exclude={"data", "shots_from", "of", "workers"})
 
     def outside_inputs(self) -> dict[str, str]:
-        return file_digest(f"{self.name}.data", self.own.data)
+        return task_files.digests(self.name, self.own, {"data": self.own.data, "shots_from": self.own.shots_from})
+
+    def has_scored(self, earlier: Artifact, model: Artifact) -> bool:
+        """Whether an `earlier` run of this stage gave that model's scores on today's examples."""
+        ours, inputs = (
+            {f"the output of {self.needs[0]}": model.digest} | self.outside_inputs(),
+            earlier.identity["inputs"],
+        )
+        same = (earlier.identity["version"], earlier.identity["settings"]) == (self.version, self.settings({}))
+        return same and ours.items() <= inputs.items()
 
     def check(self, inputs: Inputs) -> None:
-        examples = read_examples(self.own.data, self.own)
-        task = TASKS[self.own.task]
-        if finetune := self.recipe.finetune.get(self.subject):
-            task.check(examples, read_examples(finetune.train, finetune))
-            return
-        try:
-            task.refuse(Adopt(self.occasion).outcome())
-        except Mistake as error:
-            raise Mistake(f"{self.name}: {error}") from None
+        from pfm_core.tasks.evaluation import check
 
-    def score(self, job: Job, model: str) -> dict[str, Any]:
-        own = self.own.model_copy(update={"data": job.sharing.location(self.own.data)})
-        return dict(job.score("pfm_core.tasks.evaluation:evaluate", model, own))
+        for own, examples in [(sketch_of(self.occasion, model), self.examples) for model in self.models]:
+            with task_files.blamed(self.name):
+                check(own, examples, self.own)
+
+    def result(self, job: Job, model: str) -> "Result":
+        from pfm_core.tasks.evaluation import Result
+        from pfm_core.tasks.task import task_of
+
+        count = min(len(self.examples), self.own.workers or sum(job.cluster.resources().gpus.values()) or 1)
+        shares = [self.examples.take(range(first, len(self.examples), count)) for first in range(count)]
+        parts = job.score_each("pfm_core.tasks.evaluation:predict", [(model, share, self.own) for share in shares])
+        predictions = [parts[index % count][index // count] for index in range(len(self.examples))]
+        return Result(task_of(self.own), read_architecture(model), self.examples, predictions)
 
     def run(self, job: Job) -> Output:
-        stats = self.score(job, job.inputs[self.needs[0]].path)
-        return Output(storage.digest(stats), stats)
+        from pfm_core.tasks.prediction_files import write_predictions
+
+        ours, *others = (self.result(job, job.inputs[stage_of_model(model)].path) for model in self.models)
+        seen = dict(self._overlaps(job, ours))
+        stats = ours.stats() | {"overlap": {place: ours.overlap(flags) for place, flags in seen.items()}}
+        for other in others:
+            stats["against"] = {"model": self.own.against, "metrics": ours.against(other)}
+        rows = (row | {"overlaps": [place for place in seen if seen[place][n]]} for n, row in enumerate(ours.rows()))
+        write_predictions(f"{job.folder}/{PREDICTIONS}", rows)
+        return Output(storage.digest(stats["metrics"]), stats)
+
+    def _overlaps(self, job: Job, result: "Result") -> Iterator[tuple[str, list[bool]]]:
+        """Which examples share an n-gram with the corpus, and which have the inputs of a finetuning example."""
+        texts = result.task.texts(self.examples)
+        if "dedup" in self.needs:
+            found = self._in_corpus(job, texts, [piece for piece in job.inputs["dedup"].pieces() if piece.kept])
+            yield "corpus", [index in found for index in range(len(texts))]
+        if (finetune := self.recipe.finetune.get(self.models[0])) and finetune.task == self.own.task:
+            trained = set(map(_plain, result.task.texts(Finetune(self.occasion, self.models[0]).train)))
+            yield "train", [_plain(each) in trained for each in texts]
+
+    def _in_corpus(self, job: Job, texts: list[list[str]], pieces: list[Piece]) -> set[int]:
+        from pfm_core.corpus.decontamination import index_examples, overlapping
+
+        n = self.recipe.dedup.ngram
+        [index] = job.map(
+            index_examples, [Call([self.version, storage.digest(texts), n], (job.store, texts, n), 1)], "tasks"
+        )
+        calls = [Call([self.version, p.documents, p.verdicts, index], (job.store, p, index), p.rows) for p in pieces]
+        return set().union(*job.map(overlapping, calls, "documents searched"))
+
+
+def _plain(texts: list[str]) -> str:
+    return " ".join(" ".join(texts).casefold().split())

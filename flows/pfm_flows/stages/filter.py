@@ -10,6 +10,7 @@ from pfm_core.corpus.readers import READERS
 from pfm_core.errors import Mistake, suggest
 from pfm_core.files import File, content_hashes, find_files
 from pfm_core.models import origin
+from pfm_core.plugins import load_function
 from pfm_flows.stages.exclusion import entries
 from pfm_flows.stages.funnel import DocumentStage
 from pfm_flows.stages.job import Call, Job
@@ -66,9 +67,7 @@ class Filter(DocumentStage):
                         f"filter.languages: no language has the code '{unknown[0]}'. {suggest(unknown[0], known)}"
                     )
             if own.function:
-                from pfm_core.corpus.filters.function import load_function
-
-                load_function(**_function(own.function))
+                load_function(**_function(own.function), setting="filter.function")
 
     def run(self, job: Job) -> Output:
         from pfm_core.corpus.filters.verdicts import edit, judge, measure

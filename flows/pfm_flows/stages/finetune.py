@@ -1,56 +1,101 @@
 """Train a model on a task's examples."""
 
+import functools
 from typing import Any
 
 from pfm_core import storage
-from pfm_core.errors import Mistake
-from pfm_core.models.origin import read_architecture
-from pfm_core.tasks import TASKS
-from pfm_core.tasks.examples import read_examples
+from pfm_core.models import origin
+from pfm_core.models.architecture import Architecture
+from pfm_core.tasks.examples import Examples, read_examples
 from pfm_core.training.defaults import finetuning_schedule
+from pfm_core.training.settings import Placement
+from pfm_flows.stages import task_files
 from pfm_flows.stages.job import Job
 from pfm_flows.stages.pretrain import Adopt
-from pfm_flows.stages.stage import Inputs, Occasion, Output, Stage, file_digest, stage_of_model
+from pfm_flows.stages.stage import Inputs, Occasion, Output, Stage, stage_of_model
 
-_DECIDING = {"task", "columns", "header", "epochs", "batch_size"}
-_DERIVED = {"optimizer", "learning_rate", "weight_decay"}
+_DERIVED = ("optimizer", "learning_rate", "weight_decay")
 
 
 class Finetune(Stage):
-    version = 2
+    version = 3
 
     def __init__(self, occasion: Occasion, name: str) -> None:
         super().__init__(occasion)
-        self.own = self.recipe.finetune[name]
-        self.name, self.needs = f"finetune.{name}", (stage_of_model(self.own.origin),)
+        self.own, self.name = self.recipe.finetune[name], f"finetune.{name}"
+        self.foreign_teacher = None if self.own.teacher in self.recipe.finetune else self.own.teacher
+        teacher = [f"finetune.{self.own.teacher}"] * (self.own.teacher in self.recipe.finetune)
+        self.needs = (stage_of_model(self.own.origin), *teacher)
+
+    @property
+    def files(self) -> dict[str, str | None]:
+        validation = self.own.validation if isinstance(self.own.validation, str) else None
+        return {"train": self.own.train, "validation": validation, "unlabeled": self.own.unlabeled}
+
+    @functools.cached_property
+    def train(self) -> Examples:
+        return read_examples(self.own.train, self.own)
+
+    def _other_examples(self) -> dict[str, Examples]:
+        files = ((key, url) for key, url in self.files.items() if url and key != "train")
+        return {key: read_examples(url, self.own.without_labels(), key == "validation") for key, url in files}
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
-        settings = self.own.model_dump(include=_DECIDING | _DERIVED) | {"seed": self.recipe.seed}
+        apart = {*Placement.model_fields, *(key for key, url in self.files.items() if url), "origin", "teacher"}
+        settings = self.own.deciding(exclude=apart) | {"batch_size": self.own.batch_size, "seed": self.recipe.seed}
         if model := inputs.get(self.needs[0]):
-            schedule = finetuning_schedule(self.own, read_architecture(model.path), examples=1)
-            settings |= {name: getattr(schedule, name) for name in sorted(_DERIVED)}
-        return settings
+            schedule = finetuning_schedule(self.own, origin.read_architecture(model.path), examples=1)
+            settings |= {name: getattr(schedule, name) for name in _DERIVED}
+        return settings | ({"teacher": "".join(self.needs[1:]) or "a model from outside"} if self.own.teacher else {})
 
     def outside_inputs(self) -> dict[str, str]:
-        return file_digest(f"{self.name}.train", self.own.train)
+        digests = task_files.digests(self.name, self.own, self.files)
+        with task_files.blamed(f"{self.name}.teacher"):
+            return digests | (
+                {"the teacher": origin.pin(name, origin.MODEL)[1]} if (name := self.foreign_teacher) else {}
+            )
+
+    def outcome(self) -> Architecture:
+        """A sketch of the model that the stage leaves."""
+        from pfm_core.tasks.adaptation import adapted
+
+        start, train = sketch_of(self.occasion, self.own.origin), self.train
+        with task_files.blamed(self.name):
+            return adapted(start, train, self.own)
 
     def check(self, inputs: Inputs) -> None:
-        if Adopt(self.occasion).sketch().network == "ngram":
-            raise Mistake(f"{self.name}: an n-gram model has no weights to finetune.")
-        examples = read_examples(self.own.train, self.own)
-        TASKS[self.own.task].check(examples, examples)
+        from pfm_core.tasks.adaptation import teachers_outputs, trainable
+
+        student = self.outcome()
+        if validation := self._other_examples().get("validation"):
+            trainable(self.own).answers(student, validation)
+        if name := self.own.teacher:
+            teacher = origin.read_architecture(name) if self.foreign_teacher else sketch_of(self.occasion, name)
+            with task_files.blamed(self.name):
+                teachers_outputs(teacher, student, self.own)
 
     def run(self, job: Job) -> Output:
-        start = job.inputs[self.needs[0]].path
-        examples = len(read_examples(self.own.train, self.own))
+        start, *teachers = (job.inputs[need].path for need in self.needs)
+        if self.foreign_teacher:
+            teachers = [job.sharing.location(origin.pin(self.foreign_teacher, origin.MODEL)[0])]
+        taken_from = job.inputs[self.needs[0]].stats.get("from", "/")
         return job.train(
             "pfm_core.training.finetuning:finetune",
             usual_workers=1,
             start=start,
-            placement=self.own.model_copy(update={"train": job.sharing.location(self.own.train)}),
+            train=self.train,
+            **self._other_examples(),
+            teacher=next(iter(teachers), None),
+            base=taken_from if origin.on_hub(taken_from) else None,
+            placement=self.own,
             seed=self.recipe.seed,
-            schedule=finetuning_schedule(self.own, read_architecture(start), examples),
         )
 
     def tidy(self, job: Job) -> None:
-        storage.remove(f"{job.folder}/checkpoints")
+        for name in ("checkpoints", "first-round", "teacher.json"):
+            storage.remove(f"{job.folder}/{name}")
+
+
+def sketch_of(occasion: Occasion, model: str) -> Architecture:
+    """`pretrain`'s or a finetune's, before it is trained."""
+    return Adopt(occasion).outcome() if model == "pretrain" else Finetune(occasion, model).outcome()

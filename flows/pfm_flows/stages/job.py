@@ -78,9 +78,19 @@ class Job:
 
     def score(self, function: str, *arguments: Any) -> Any:
         """Call `module:function` with a GPU or a node's CPUs, and show the progress that it reports."""
+        return self.score_each(function, [arguments])[0]
+
+    def score_each(self, function: str, calls: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Likewise, side by side. The progress shown is the first one's."""
         resources = self.cluster.resources()
-        cpus = min(resources.cpus.values())
-        return self.watch(_score, cpus, function, *arguments, cpus=cpus, gpus=int(bool(resources.gpus)), unit="texts")
+        cpus, gpus = resources.threads(min(len(calls), resources.units)), int(bool(resources.gpus))
+        others = [
+            self.cluster.submit(_score, cpus, function, *each, num_cpus=cpus, num_gpus=gpus) for each in calls[1:]
+        ]
+        return [
+            self.watch(_score, cpus, function, *calls[0], cpus=cpus, gpus=gpus, unit="texts"),
+            *self.cluster.get(others),
+        ]
 
     def watch(self, function: Callable[..., Any], *arguments: Any, cpus: int, gpus: int = 0, unit: str) -> Any:
         """Call `function` on one node, with a last argument to which it reports its progress."""

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pfm_core import storage
+from pfm_core.bits import bits_per_byte
 from pfm_core.errors import Mistake
-from pfm_core.tasks.perplexity import bits_per_byte
 from pfm_flows.conditions import Condition
 from pfm_flows.lineage import Lineage
 from pfm_flows.production import Production, model_digests
@@ -80,12 +80,12 @@ class Promote(Stage):
         for stage in self.evaluations:
             if model := production.artifact(stage.needs[0]):
                 known = production.artifact(stage.name)
-                same = known and known.identity == stage.identity({stage.needs[0]: model})
-                scores |= _named(stage, known.stats if known and same else stage.score(job, model.path))
+                same = known and stage.has_scored(known, model)
+                scores |= _named(stage, known.stats if known and same else stage.result(job, model.path).stats())
         if HELD_OUT in ours and (model := production.artifact("pretrain")):
             texts = f"{job.inputs['shard'].path}/held_out.parquet"
             for each, folder in ((ours, job.inputs["pretrain"].path), (scores, model.path)):
-                nats, sizes = job.score("pfm_core.tasks.evaluation:held_out_nats", folder, texts)
+                nats, sizes = job.score("pfm_core.inference.held_out:held_out_nats", folder, texts)
                 each[HELD_OUT] = bits_per_byte(sum(nats), sum(sizes))
         return scores
 
@@ -112,5 +112,7 @@ def _trial(condition: Condition, ours: Scores, theirs: Scores) -> dict[str, Any]
 
 def _fault(trial: dict[str, Any]) -> str:
     if trial["value"] is None:
-        return f"{trial['condition']} cannot be checked, as the corpus is too small to hold any text out"
+        is_held_out = trial["condition"].startswith(HELD_OUT)
+        cause = "the corpus is too small to hold any text out" if is_held_out else "such a model has no such score"
+        return f"{trial['condition']} cannot be checked, as {cause}"
     return f"{trial['condition']} does not hold: it is {trial['value']:.4g}, and the limit is {trial['limit']:.4g}"

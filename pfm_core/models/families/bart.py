@@ -46,7 +46,7 @@ BART = Family(
     objectives=("denoise",),
     tokenizer={"kind": "byte-bpe"},
     specials="roberta",
-    classes=classes("Bart", sequence="ForConditionalGeneration"),
+    classes=classes("Bart", sequence="ForConditionalGeneration", tags=""),
     config={
         "vocab_size": "vocab_size",
         "decoder_layers": "layers",

@@ -12,6 +12,10 @@ if TYPE_CHECKING:
 
 Keys = Mapping[str, Any]
 
+_CLASSES = {"labels": "ForSequenceClassification", "tags": "ForTokenClassification", "spans": "ForQuestionAnswering"}
+_HEADS = {"tags": {"classifier": "head"}, "spans": {"qa_outputs": "head"}}  # unless a family has other names
+_OF_TASKS = ("task", "both_orders", "abstains")  # fields that `transformers` has no key for
+
 
 @dataclass(frozen=True)
 class Form:
@@ -44,7 +48,7 @@ class Family:
     read: Callable[[Keys], Keys] = lambda config: {}  # fields that are no single key; raises ValueError
     write: Callable[[Architecture], Keys] = lambda architecture: {}  # keys that are no single field
     trunk: str = ""  # the prefix of `modules`
-    bare: bool = False  # whether only a classifier has that prefix
+    trunks: Mapping[str, str] = field(default_factory=dict)  # another, by the architecture's output
     modules: Mapping[str, str] = field(default_factory=dict)  # theirs: ours, or several as one; # is the layer
     heads: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # likewise, by the architecture's output
     forms: Callable[[Architecture], Mapping[str, Form]] = lambda architecture: {}  # by a pattern of their names
@@ -63,9 +67,9 @@ class Family:
         return Architecture(family=self.name, **derived | given)
 
     def names(self, architecture: Architecture) -> dict[str, str]:
-        prefix = f"{self.trunk}." * (not self.bare or bool(architecture.labels))
-        trunk = {prefix + theirs: ours for theirs, ours in self.modules.items()}
-        return trunk | dict(self.heads.get(architecture.output, {}))
+        prefix, heads = self.trunks.get(architecture.output, self.trunk), {**_HEADS, **self.heads}
+        trunk = {f"{prefix}.{theirs}".lstrip("."): ours for theirs, ours in self.modules.items()}
+        return trunk | dict(heads.get(architecture.output, {}))
 
     def read_config(self, config: Keys, model: str) -> Architecture:
         if not self.modules:
@@ -85,19 +89,26 @@ class Family:
             raise Mistake(f"{model}: its config.json does not give the whole shape ({error}).") from None
 
         named = "".join(config.get("architectures") or ())
-        outputs = [output for output, name in self.classes.items() if name == named]
-        if outputs == ["labels"]:
+        outputs = [
+            output
+            for output, name in self.classes.items()
+            if (name and name == named) or output == config.get("pfm_output")
+        ]
+        of_task = {name: config[f"pfm_{name}"] for name in _OF_TASKS if f"pfm_{name}" in config}
+        if outputs and outputs[0] in _CLASSES:
             names = config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
-            return architecture.for_labels(tuple(names[str(index)] for index in range(len(names))))
+            labels = tuple(str(names[str(index)]) for index in range(len(names)))
+            multi_label = config.get("problem_type") == "multi_label_classification"
+            return architecture.for_output(outputs[0], labels, multi_label=multi_label, **of_task)
         # An encoder's head has weights of its own, which a folder made for something else lacks.
         headless = architecture.transform and not named.endswith("ForPreTraining")
-        return replace(architecture, output=[*outputs, "states" if headless else architecture.output][0])
+        return replace(architecture, output=[*outputs, "states" if headless else architecture.output][0], **of_task)
 
     def write_config(self, architecture: Architecture) -> dict[str, Any]:
         names = {"model_type": self.model_type or self.name, "pfm_family": self.name}
         if not self.modules:
             return names | {"architecture": architecture.choices()}
-        its_class = self.classes.get(architecture.output, self.classes["labels"].partition("For")[0] + "Model")
+        its_class = self.classes.get(architecture.output) or self.classes["labels"].partition("For")[0] + "Model"
         config = {
             **names,
             "architectures": [
@@ -107,10 +118,14 @@ class Family:
             **self.fixed,
             **self.written,
             **self.write(architecture),
+            **{f"pfm_{name}": value for name in _OF_TASKS if (value := getattr(architecture, name))},
         }
         if architecture.labels:
             config["id2label"] = {str(index): label for index, label in enumerate(architecture.labels)}
             config["label2id"] = {label: index for index, label in enumerate(architecture.labels)}
+            config["pfm_output"] = architecture.output
+        if architecture.multi_label or len(architecture.labels) == 1:
+            config["problem_type"] = "multi_label_classification" if architecture.multi_label else "regression"
         return config
 
 
@@ -121,4 +136,5 @@ def require(config: Keys, fixed: Keys) -> None:
 
 
 def classes(stem: str, **by_output: str) -> dict[str, str]:
-    return {output: stem + name for output, name in {**by_output, "labels": "ForSequenceClassification"}.items()}
+    """An empty name says that `transformers` has no class for that output, and so loads only the trunk."""
+    return {output: name and stem + name for output, name in (_CLASSES | by_output).items()}

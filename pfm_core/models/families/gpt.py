@@ -44,7 +44,7 @@ GPT1 = replace(
     name="gpt1",
     traits={**GPT2.traits, "post_norm": True},
     model_type="openai-gpt",
-    classes=classes("OpenAIGPT", next="LMHeadModel"),
+    classes=classes("OpenAIGPT", next="LMHeadModel", tags="", spans=""),
     config=_CONFIG,
     fixed={"afn": "gelu"},
     modules={"tokens_embed": "embedding", "positions_embed": "position_embedding", **_BLOCKS},

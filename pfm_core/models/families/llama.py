@@ -24,6 +24,7 @@ LLAMA = Family(
     },
     fixed={"hidden_act": "silu", "attention_bias": False, "mlp_bias": False},
     trunk="model",
+    trunks={"spans": "transformer"},
     modules={
         "embed_tokens": "embedding",
         "layers.#.input_layernorm": "blocks.#.attention_norm",
@@ -37,7 +38,8 @@ LLAMA = Family(
         "layers.#.mlp.down_proj": "blocks.#.mlp.out",
         "norm": "norm",
     },
-    heads=DECODER_HEADS,
+    heads={**DECODER_HEADS, "tags": {"score": "head"}},
+    aliases={r"^transformer\.": ""},
 )
 
 # Yang et al., 2025
@@ -70,6 +72,7 @@ MISTRAL = replace(
     traits={"window": 4095},
     classes=classes("Mistral", next="ForCausalLM"),
     fixed={"hidden_act": "silu"},
+    trunks={},
     defaults={"sliding_window": 4096},  # which counts the query's own token
     read=lambda config: {"window": config["sliding_window"] and config["sliding_window"] - 1},
     write=lambda own: {"sliding_window": own.window and own.window + 1},

@@ -93,5 +93,8 @@ MODERNBERT = Family(
         "layers.#.mlp.Wo": "blocks.#.mlp.out",
         "final_norm": "norm",
     },
-    heads={"masked": {**_TRANSFORM, "decoder.bias": "head.bias"}, "labels": {**_TRANSFORM, "classifier": "head"}},
+    heads={
+        "masked": {**_TRANSFORM, "decoder.bias": "head.bias"},
+        **{output: {**_TRANSFORM, "classifier": "head"} for output in ("labels", "tags", "spans")},
+    },
 )

@@ -64,7 +64,7 @@ T5 = _T5(
     objectives=("span-corruption", "denoise"),
     tokenizer={"kind": "unigram"},
     specials="t5",
-    classes=classes("T5", sequence="ForConditionalGeneration"),
+    classes=classes("T5", sequence="ForConditionalGeneration", tags=""),
     config={
         "vocab_size": "vocab_size",
         "num_decoder_layers": "layers",
@@ -83,7 +83,7 @@ T5 = _T5(
     read=_read,
     write=lambda own: {"feed_forward_proj": "gated-gelu" if own.gated else "relu"},
     trunk="transformer",
-    bare=True,
+    trunks=dict.fromkeys(("sequence", "tags", "spans"), ""),
     modules={
         "shared": "embedding",
         **_stack("encoder", "encoder.", {"SelfAttention": "attention"}),

@@ -57,7 +57,7 @@ XLNET = Family(
     objectives=("permutation",),
     tokenizer={"kind": "unigram"},
     specials="xlnet",
-    classes=classes("XLNet", permuted="LMHeadModel"),
+    classes=classes("XLNet", permuted="LMHeadModel", spans="ForQuestionAnsweringSimple"),
     config={
         "vocab_size": "vocab_size",
         "n_layer": "layers",

@@ -20,7 +20,7 @@ def causal_rows(tokens: Array, bos_id: int, eos_id: int) -> Rows:
 
 def next_tokens(series: Series, places: Sequence[int]) -> Rows:
     tokenizer = series.tokenizer
-    return causal_rows(series.sequences.tokens(places), tokenizer.bos_id, tokenizer.eos_id) if places else pack([], [])
+    return causal_rows(series.sequences.tokens(places), tokenizer.bos_id, tokenizer.eos_id) if places else pack([])
 
 
 def neighbours(series: Series, places: Sequence[int]) -> Rows:

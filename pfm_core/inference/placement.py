@@ -1,0 +1,42 @@
+"""Make a model ready to be run, and no longer trained, on this machine."""
+
+import platform
+
+import torch
+from torch import Tensor, nn
+
+from pfm_core.devices import keep_freed_memory
+from pfm_core.models.folder import load_model
+from pfm_core.models.model import Model
+
+
+def on_device(name: str) -> Model:
+    return for_inference(load_model(name))
+
+
+def for_inference(model: Model) -> Model:
+    """On a GPU if there is one. Its products stay in fp32, so that scores are the published ones."""
+    model.requires_grad_(False)
+    if torch.cuda.is_available():
+        return model.to("cuda")
+    keep_freed_memory()
+    if torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64"):
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear):
+                _repack(layer)
+    return model
+
+
+def _repack(layer: nn.Linear) -> None:
+    """In the order in which oneDNN reads the weight. On AMD's CPUs its products are over twice as fast as MKL's.
+
+    These operators are what `torch.compile` uses for frozen models; tests/core/test_generation.py pins them.
+    """
+    weight, bias = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), None), layer.bias
+
+    def forward(x: Tensor) -> Tensor:
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+        return product
+
+    layer.forward = forward  # type: ignore[assignment, method-assign]
+    del layer.weight

@@ -1,0 +1,62 @@
+"""What finetuning makes of a model, apart from its weights."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from pfm_core.errors import Mistake
+from pfm_core.models.architecture import Architecture
+from pfm_core.tasks.examples import Examples
+from pfm_core.tasks.labels import outputs_of
+from pfm_core.tasks.layouts import LAYOUTS
+from pfm_core.tasks.task import Trainable, task_of
+from pfm_core.training.settings import Finetune
+
+if TYPE_CHECKING:
+    from pfm_tokenizers import Tokenizer
+
+
+def trainable(settings: Finetune) -> Trainable:
+    task = task_of(settings)
+    assert isinstance(task, Trainable), "the settings admit no other"
+    return task
+
+
+def adapted(own: Architecture, train: Examples, settings: Finetune) -> Architecture:
+    """Raises a `Mistake` if that model cannot be finetuned so."""
+    if own.network == "ngram":
+        raise Mistake("An n-gram model has no weights to finetune.")
+    if settings.method in ("lora", "prompt") and not own.attends:
+        raise Mistake(f"method: {settings.method} needs a Transformer. For {own.family}, choose full or frozen.")
+    if settings.lm_loss and own.output != "next":
+        raise Mistake(f"lm_loss: it needs a causal language model, and this {own.family} is {own.description}.")
+    if settings.both_orders and not all(train.get("text_pair")):
+        raise Mistake("both_orders: every example must be a pair. Set `columns.text_pair`.")
+    usual = bool(settings.layout and LAYOUTS[settings.layout].symmetric and own.is_decoder)
+    both_orders = usual if settings.both_orders is None else settings.both_orders
+    return replace(trainable(settings).adapt(own, train), both_orders=both_orders)
+
+
+def templated(own: Architecture, tokenizer: "Tokenizer", settings: Finetune) -> "Tokenizer":
+    """Given the model that the finetuning starts from. A decoder that has had a task has its delimiters."""
+    from pfm_tokenizers.templates import with_delimiters, with_prompt
+
+    if own.is_decoder and not (own.task or own.labels):
+        tokenizer = with_delimiters(tokenizer)
+    return with_prompt(tokenizer, settings.prompt_tokens) if settings.method == "prompt" else tokenizer
+
+
+def teachers_outputs(teacher: Architecture, student: Architecture, settings: Finetune) -> list[int]:
+    """The teacher's output for each of the student's labels, if their names matter."""
+    try:
+        trainable(settings).refuse(teacher)
+    except Mistake as error:
+        raise Mistake(f"teacher: {error}") from None
+    if settings.task not in ("classify", "tag"):
+        return []
+    known = outputs_of(teacher, student.labels)
+    if teacher.multi_label != student.multi_label or set(student.labels) - known.keys():
+        ours, theirs = (
+            ", ".join(sorted(each.labels)[:20]) + " (multi-label)" * each.multi_label for each in (student, teacher)
+        )
+        raise Mistake(f"teacher: its labels are {theirs}, but the examples have {ours}.")
+    return [known[label] for label in student.labels]

@@ -1,0 +1,98 @@
+"""Shared prefixes and batched writing, against reading each text alone."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from core.families import blueprint_of, exported, randomised
+from pfm_core.errors import Mistake
+from pfm_core.inference import generation, prefixes, scoring
+from pfm_core.inference.generation import Sampling, generate, sample, text_of
+from pfm_core.inference.placement import for_inference
+from pfm_core.shards.packing import Reading
+from samples import stories
+
+
+def model_of(name):
+    return randomised(blueprint_of(name)).build()
+
+
+def prompts_of(model):
+    texts = ["The warm", "The warm mill greets a", "A", "The warm", *(story[:30] for story in stories(4))]
+    return list(map(model.tokenizer.encode_prompt, texts))
+
+
+@pytest.mark.parametrize("name", ["qwen3", "mistral", "gpt2", "transformer-xl"])
+@torch.no_grad()
+def test_likelihoods_over_shared_prefixes_equal_those_of_each_text(name, monkeypatch):
+    monkeypatch.setitem(prefixes._NEW_TOKENS, "cpu", 25)
+    model, rng, readings = model_of(name), random.Random(0), []
+    for _ in range(60):
+        ids = [7] * rng.choice([1, 9]) + rng.choices([3, 4], k=rng.choice([1, 2, 3, 4, 38]))
+        readings.append(Reading(ids[:-1], ids[rng.randint(1, len(ids) - 1) :]))
+    logs = [model(torch.tensor([each.ids]))[0, -len(each.targets) :].log_softmax(-1) for each in readings]
+    for found, each, reading in zip(
+        scoring.likelihoods(for_inference(model), readings, alike=True), logs, readings, strict=True
+    ):
+        np.testing.assert_allclose(found, np.c_[each[range(len(each)), reading.targets], each.amax(-1)], atol=1e-4)
+
+
+def test_what_texts_share_is_read_once(monkeypatch):
+    monkeypatch.setitem(prefixes._NEW_TOKENS, "cpu", 10)
+    model, read = model_of("qwen3"), []
+    model.embedding.register_forward_hook(lambda module, ids, output: read.append(ids[0].numel()))
+    with torch.no_grad():
+        list(prefixes.walk(model, [[1] * 30 + [first, 9, second] for first in range(8) for second in range(3)]))
+    assert sum(read) == 30 + 8 * 2 + 8 * 3
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama", "mistral", "gpt2", "gpt1", "t5", "t5-1.0", "bart"])
+def test_a_greedy_batch_equals_transformers_on_each_prompt(name, tmp_path):
+    theirs, prompts = exported(model := model_of(name), tmp_path), prompts_of(model)
+    options = {"max_new_tokens": 20, "do_sample": False, "forced_eos_token_id": None}
+    options["suppress_tokens"] = list(range(model.tokenizer.vocab_size, model.architecture.vocab_size))
+    written = sample(for_inference(model), prompts, Sampling(20))
+    assert sum(map(len, written)) > 50
+    for prompt, ours in zip(prompts, written, strict=True):
+        new = theirs.generate(torch.tensor([prompt]), **options)[
+            0, 1 if model.architecture.encoder_layers else len(prompt) :
+        ]
+        assert [*ours, model.tokenizer.eos_id][:20] == new.tolist()
+
+
+@pytest.mark.parametrize("name", ["gpt2", "t5", "nnlm"])
+def test_samples_do_not_depend_on_the_batch_even_past_the_context(name, monkeypatch):
+    prompts, sampling = prompts_of(model := model_of(name)), Sampling(70, 1.0, stop=["ri", "ar"], seed=3)
+    together = sample(model, prompts, sampling, copies=2)
+    monkeypatch.setitem(generation._BATCH, "cpu", (1, 1))
+    assert together == sample(model, prompts, sampling, copies=2)
+    assert together[0] == together[6] != together[1]
+    assert len(set(map(len, together))) > 3
+    assert not any("ar" in text_of(model, prompts[0], new, sampling.stop) for new in together)
+
+
+def test_samples_follow_the_models_chances():
+    model, prompt = model_of("qwen3"), [5, 6]
+    best, tokens = model(torch.tensor([prompt]))[0, -1, : model.tokenizer.vocab_size].detach().topk(3)
+    found = [new[0] for new in sample(model, [prompt], Sampling(1, 0.5, top_k=3), copies=1500)]
+    assert [found.count(token) / 1500 for token in tokens.tolist()] == pytest.approx((best / 0.5).softmax(0), abs=0.04)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "transformer-xl"])
+def test_generation_is_seeded_and_refuses_too_long_a_prompt(name):
+    model = model_of(name)
+    assert generate(model, "", 60, seed=1) == generate(model, "", 60, seed=1) != generate(model, "", 60, seed=2)
+    with pytest.raises(Mistake, match="at most 48"):
+        generate(model, "1 2 3 " * 40)
+
+
+@torch.no_grad()
+def test_a_sliding_window_scores_each_token_once_with_all_the_context_that_fits():
+    model, text = model_of("gpt2"), " ".join(stories(4))
+    ids = torch.tensor([model.tokenizer.bos_id, *model.tokenizer.encode(text)])
+    expected = [-model(ids[None, max(0, at - 48) : at])[0, -1].log_softmax(0)[ids[at]] for at in range(1, len(ids))]
+    assert len(ids) > 100
+    np.testing.assert_allclose(scoring.token_nats(model, [text], stride=1)[0], expected, atol=1e-4)
+    assert [len(each) for each in scoring.token_nats(model, [text, ""], stride=17)] == [len(expected), 0]
