@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from pfm_core.devices import keep_freed_memory
 from pfm_core.models.folder import load_model
+from pfm_core.models.head import Head
 from pfm_core.models.model import Model
 
 
@@ -22,7 +23,7 @@ def for_inference(model: Model) -> Model:
     keep_freed_memory()
     if torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64"):
         for layer in model.modules():
-            if isinstance(layer, nn.Linear):
+            if isinstance(layer, nn.Linear) and type(layer) in (nn.Linear, Head):  # others compute more
                 _repack(layer)
     return model
 
@@ -35,7 +36,7 @@ def _repack(layer: nn.Linear) -> None:
     weight, bias = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), None), layer.bias
 
     def forward(x: Tensor) -> Tensor:
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return product
 
     layer.forward = forward  # type: ignore[assignment, method-assign]

@@ -15,15 +15,20 @@ def with_shots(examples: Examples, settings: Asking, solutions: Callable[[Exampl
     if not settings.shots:
         return examples
     pool = read_examples(settings.shots_from, settings.without_labels()) if settings.shots_from else examples
-    solved = dict(zip(pool["prompt"], solutions(pool), strict=True))
-    prompts = list(solved)
-    if len(prompts) > settings.shots:  # one more, to stand in for an example that is itself a shot
-        prompts = random.Random(settings.seed).sample(prompts, settings.shots + 1)
+
+    def solved(some: Examples) -> list[str]:
+        return [
+            f"{prompt} {solution}{BETWEEN}" for prompt, solution in zip(some["prompt"], solutions(some), strict=True)
+        ]
+
+    drawn = list(dict.fromkeys(solved(pool)))
+    if len(drawn) > settings.shots:  # one more, to stand in for an example that is itself a shot
+        drawn = random.Random(settings.seed).sample(drawn, settings.shots + 1)
 
     def shots(but: str | None) -> str:
-        if len(chosen := [each for each in prompts if each != but][: settings.shots]) < settings.shots:
-            raise Mistake(f"shots: {pool.file} has {len(chosen)} examples to show, not {settings.shots}.")
-        return "".join(f"{prompt} {solved[prompt]}{BETWEEN}" for prompt in chosen)
+        if len(chosen := [each for each in drawn if each != but][: settings.shots]) < settings.shots:
+            raise Mistake(f"shots: {pool.file} has {len(chosen)} other examples to show, not {settings.shots}.")
+        return "".join(chosen)
 
     usual = shots(None)
-    return examples.having(shots=[shots(prompt) if prompt in prompts else usual for prompt in examples["prompt"]])
+    return examples.having(shots=[shots(own) if own in drawn else usual for own in solved(examples)])

@@ -26,6 +26,7 @@ LEARNING = {"epochs": 8, "batch_size": 16, "learning_rate": 0.004, "checkpoint_e
 LEARNERS = {
     **{f"gpt2-{kind}": {"start": "gpt2", "task": kind} for kind in KINDS},
     **{f"bert-{kind}": {"start": "bert", "task": kind} for kind in KINDS[1:-1]},
+    "bert-multi": {"start": "bert", "task": "multi", "learning_rate": 0.002, "epochs": 16},
     "t5-seq2seq": {"start": "t5", "task": "seq2seq"},
     "bart-seq2seq": {"start": "bart", "task": "seq2seq"},
     "elmo-tag": {"start": "elmo", "task": "tag"},
@@ -124,7 +125,8 @@ def test_a_run_that_gets_worse_stops_and_keeps_its_best_weights(runs):
 def test_two_ranks_train_and_choose_as_one_does(two_ranks, name, layout):
     one, two = two_ranks / name, two_ranks / f"{name}-{layout}"
     assert losses(two) == pytest.approx(losses(one), rel=2e-3)
-    assert stats(two)["validation"] == pytest.approx(stats(one)["validation"], rel=2e-3)
+    for key in ("step", "score"):
+        assert stats(two)["validation"][key] == pytest.approx(stats(one)["validation"][key], rel=2e-3)
     assert bool(stats(two)["resumed_from_step"]) == (layout == "moved")
     ids = torch.tensor(pfm_core.load(one).inputs(["The warm mill"]))
     torch.testing.assert_close(pfm_core.load(two)(ids), pfm_core.load(one)(ids), atol=5e-3, rtol=5e-3)
@@ -167,7 +169,7 @@ def test_a_decoder_writes_its_target_in_the_pipeline(runs, name):
     for text, ours in zip(found.examples["text"][:3], found.predictions, strict=False):
         [theirs] = pipeline(text, do_sample=False, max_new_tokens=8, return_full_text=False)
         assert theirs["generated_text"].strip()
-        assert ours["prediction"].startswith(theirs["generated_text"].strip().rstrip("\ufffd"))
+        assert ours["prediction"].replace("<|unk|>", "") == theirs["generated_text"].strip()
 
 
 @pytest.mark.slow

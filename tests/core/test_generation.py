@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from core.families import blueprint_of, exported, randomised
+from core.families import SHAPES, blueprint_of, exported, randomised
 from pfm_core.errors import Mistake
 from pfm_core.inference import generation, prefixes, scoring
 from pfm_core.inference.generation import Sampling, generate, sample, text_of
@@ -37,6 +37,13 @@ def test_likelihoods_over_shared_prefixes_equal_those_of_each_text(name, monkeyp
         scoring.likelihoods(for_inference(model), readings, alike=True), logs, readings, strict=True
     ):
         np.testing.assert_allclose(found, np.c_[each[range(len(each)), reading.targets], each.amax(-1)], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+@torch.no_grad()
+def test_a_model_that_is_readied_for_inference_computes_the_same(name):
+    ids = torch.tensor((model := model_of(name)).inputs([story * 9 for story in stories(2)]))
+    torch.testing.assert_close(model(ids), for_inference(model)(ids), atol=1e-4, rtol=1e-4)
 
 
 def test_what_texts_share_is_read_once(monkeypatch):

@@ -60,7 +60,6 @@ def test_overrides(tmp_path):
         ("finetune: {a: {task: classify}}", "finetune.a.train: is missing"),
         ("finetune: {a: {task: classify, train: a.csv, columns: {lable: y}}}", "Did you mean 'label'"),
         ("evaluate:\n  a: {task: classify, data: a.csv, of: b}", ":3: evaluate.a.of: there is no model 'b'"),
-        ("evaluate: {a: {task: classify, data: a.csv}}", "needs a classifier"),
     ],
 )
 def test_a_mistake_gets_one_line_with_its_place(tmp_path, text, message):

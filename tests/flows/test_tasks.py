@@ -40,7 +40,7 @@ def tasks(engines, tmp_path_factory):
         evaluate={
             "mood": MOOD | {"data": "dev.jsonl", "against": "big", "workers": 2},
             "prose": {"task": "perplexity", "data": "prose.jsonl"},
-            "pick": {"task": "choice", "data": "choices.jsonl", "shots": 8},
+            "pick": {"task": "choice", "data": "choices.jsonl", "shots": 6},
         },
     )
     return recipe, pfm_flows.run(recipe)["stages"]
@@ -138,7 +138,7 @@ def test_what_reruns(tasks):
     [
         (["evaluate.mood.of=pretrain"], "evaluate.mood: This qwen3 is a causal language model"),
         (["evaluate.mood.columns.label=body"], r"dev\.jsonl:1: the model was not trained on the label 'The "),
-        (["evaluate.pick.shots=9"], "has 8 examples to show"),
+        (["evaluate.pick.shots=9"], "other examples to show, not 9"),
         (["evaluate.prose.shots=1"], "perplexity has no setting `shots`"),
         (["evaluate.pick.layout=squad"], "for the task answer-span"),
         (["finetune.big.teacher=mood"], "'mood' must come before"),
