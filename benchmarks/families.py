@@ -31,7 +31,7 @@ for count in (1000, EXAMPLES):
     (folder / f"train-{count}.tsv").write_text("\n".join([header, *rows[:count]]))
 SENTIMENT = {"task": "classify", "columns": {"text": "sentence"}}
 SST2 = {
-    "finetune": {"sst2": SENTIMENT | {"train": f"train-{EXAMPLES}.tsv", "epochs": 1}},
+    "finetune": {"sst2": SENTIMENT | {"train": f"train-{EXAMPLES}.tsv", "epochs": 1, "validation": 0}},
     "evaluate": {"sst2": SENTIMENT | {"data": str(data / "tasks/glue/SST-2/dev.tsv.gz")}},
 }
 WORDS = {
@@ -65,14 +65,14 @@ def family(name):
 
 def encoder():
     model = {"family": "modernbert", "layers": 3, "width": 128, "context": 128}
-    pretrain = {"model": model, "tokens": "4M"}
+    pretrain = {"model": model, "tokens": "24M"}
     stats = run(**CORPUS, pretrain=pretrain, tokenizer={"kind": "wordpiece", "lowercase": True})["pretrain"]
     report("pretraining", round(stats["train_seconds"]), stats["held_out"])
     pfm_flows.export(folder / "recipe.yaml", "pretrain", folder / "pretrained")
     trained = pfm_core.load(folder / "pretrained")
     save_model(Blueprint.new(trained.architecture, trained.tokenizer, 0).build(), str(folder / "untrained"))
     for (examples, epochs), start in itertools.product(((1000, 3), (EXAMPLES, 1)), ("untrained", "pretrained")):
-        finetune = {"sst2": SENTIMENT | {"train": f"train-{examples}.tsv", "epochs": epochs}}
+        finetune = {"sst2": SENTIMENT | {"train": f"train-{examples}.tsv", "epochs": epochs, "validation": 0}}
         runs = [run(**SST2 | {"finetune": finetune}, pretrain={"from": start}, seed=seed) for seed in range(3)]
         accuracies = [each["evaluate.sst2"]["metrics"]["accuracy"] for each in runs]
         report(examples, start, *accuracies, statistics.fmean(accuracies))

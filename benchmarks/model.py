@@ -19,6 +19,7 @@ import torch
 import transformers
 
 from pfm_core.inference import generation, scoring
+from pfm_core.inference.placement import for_inference
 from pfm_core.models.folder import save_model
 from pfm_core.models.settings import Shape
 from pfm_core.models.transformer import Transformer
@@ -50,13 +51,13 @@ with tempfile.TemporaryDirectory() as folder:
     peer = transformers.AutoModelForCausalLM.from_pretrained(folder)
     peer_tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
 
-prompt = tokenizer.encode(texts[0])[:32]
-assert len(generation.sample(model, prompt, 200, 0, 1, 0)) == 200
+model, prompt = for_inference(model), tokenizer.encode(texts[0])[:32]
+assert len(generation.sample(model, [prompt], generation.Sampling(200))[0]) == 200
 compare(
     "Greedy generation",
     200,
     "tokens/s",
-    lambda: generation.sample(model, prompt, 200, 0, 1, 0),
+    lambda: generation.sample(model, [prompt], generation.Sampling(200)),
     lambda: peer.generate(torch.tensor([prompt]), min_new_tokens=200, max_new_tokens=200, do_sample=False),
 )
 

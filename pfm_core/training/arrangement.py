@@ -63,9 +63,8 @@ class Workload:
         share = parameters / self.workers if zero else parameters
         with_muon = self.schedule.optimizer == "muon"
         moments = 8 - 4 * with_muon * min(1, (model.matrix_parameters - model.token_width * model.outputs) / parameters)
-        optimiser = (
-            self.trained * share * (moments + (8 if zero else 0))
-        )  # under ZeRO, with fp32 weights and gradients of its own
+        masters = 8 if zero or size < 4 else 0  # fp32 weights and gradients of the optimiser's own
+        optimiser = self.trained * share * (moments + masters)
         checkpoint = self.trained * parameters / self.workers * (4 + moments)
 
         weights = size * (share * (not arrangement.offload) if zero == 3 else parameters)
@@ -110,8 +109,8 @@ class Workload:
         ours = math.ceil(self.schedule.batch_size / self.workers)
         largest = min(ours, placement.micro_batch or max(1, int(self._best_tokens / self.example_tokens)))
         sizes = [largest] if placement.micro_batch else [largest >> n for n in range(largest.bit_length())]
-        # Stage 0 keeps no fp32 weights where we can reach them, and has nothing to offload.
-        lowest = int(precision != "fp32" or bool(placement.offload))
+        # Stage 0 has nothing to offload, and would average the ranks' gradients in bf16.
+        lowest = int((precision != "fp32" and self.workers > 1) or bool(placement.offload))
         stages = [max(lowest, self.workers > 1), 2, 3] if placement.zero is None else [max(lowest, placement.zero)]
         offloads = [False, True][: 1 + bool(self.hardware.gpus)] if placement.offload is None else [placement.offload]
         recomputes = placement.activation_checkpointing

@@ -1,6 +1,6 @@
 """One update of the slices that a rank owns: clip or skip, then Muon and AdamW. The host waits for none of it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +13,7 @@ from pfm_core.training import muon
 from pfm_core.training.schedule import Schedule
 
 BETAS, EPSILON = (0.8, 0.99), 1e-10
+_ADAM, _CACHED = ("weight", "mean", "square"), 1 << 20
 OUTLIER = 8  # times the typical norm of the gradient
 SETTLING = 20  # updates, before there is a typical norm
 
@@ -75,14 +76,12 @@ class Optimiser:
         taken = self._accept(norm)
         divisor = torch.where(taken > 0, (norm / self.schedule.clip).clamp(min=1), torch.inf)
         for stack in self.stacks:
-            gradient = torch.cat([gradients[name] for name in stack.names]).div_(divisor).nan_to_num_(0)
+            gradient = torch.cat([gradients[name] for name in stack.names]).float().div_(divisor).nan_to_num_(0)
             self._muon(stack, gradient, taken, rate)
-        for role, names in self.adam_names.items():
-            weights = [self.weights[name] for name in names]
-            means, squares = ([self.state[f"{kind}:{name}"].values for name in names] for kind in ("mean", "square"))
+        for role, (weights, slopes, means, squares) in self._adam_groups(gradients):
             adamw(
-                *(weights, [gradients[name] for name in names], means, squares, []),
-                state_steps=list(self.scalars["updates"].repeat(len(names))),
+                *(weights, [each.float() for each in slopes], means, squares, []),
+                state_steps=list(self.scalars["updates"].repeat(len(weights))),
                 fused=True,
                 grad_scale=divisor,
                 found_inf=1 - taken,
@@ -97,8 +96,20 @@ class Optimiser:
         self.scalars["updates"] += taken
         return torch.stack([norm, taken])
 
+    def _adam_groups(self, gradients: Mapping[str, Tensor]) -> Iterator[tuple[str, list[list[Tensor]]]]:
+        """Weights, gradients and both moments. A CPU takes bf16 gradients in parts whose fp32 copies fit its cache."""
+        for role, names in self.adam_names.items():
+            weights, means, squares = ([self.state[f"{kind}:{name}"].values for name in names] for kind in _ADAM)
+            group = [weights, [gradients[name] for name in names], means, squares]
+            if not group[1][0].is_cpu or group[1][0].dtype == torch.float32 or role == "vector":
+                yield role, group
+                continue
+            for tensors in zip(*group, strict=True):
+                for parts in zip(*(each.split(_CACHED) for each in tensors), strict=True):
+                    yield role, [[part] for part in parts]
+
     def _norm(self, gradients: Mapping[str, Tensor]) -> Tensor:
-        square = torch.stack(torch._foreach_norm(list(gradients.values()))).square().sum()
+        square = torch.stack(torch._foreach_norm(list(gradients.values()))).float().square().sum()
         if self.partitioned:
             dist.all_reduce(total := square.to(self.like.device))
             square = total.to(square.device)

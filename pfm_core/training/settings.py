@@ -75,7 +75,7 @@ class Placement(Settings):
     """Training processes, or `{min: 2, max: 8}` to follow the cluster's size. By default, pretraining gets one
     per GPU and finetuning gets one."""
     zero: Literal[0, 1, 2, 3] | None = None
-    """The ZeRO stage; by default the lowest that fits. bf16 and `offload` need at least 1, and get it."""
+    """The ZeRO stage; by default the lowest that fits. `offload`, and bf16 on several workers, need at least 1, and get it."""
     offload: bool | None = None
     """Keeps the optimiser's state, and under ZeRO 3 the weights, in the host's memory; by default, if need be."""
     activation_checkpointing: bool | None = None

@@ -37,14 +37,14 @@ def _config(arrangement: Arrangement, parameters: int, device: torch.device) -> 
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": arrangement.micro_batches,
         "gradient_clipping": 0,
-        "bf16": {"enabled": arrangement.precision != "fp32"},
+        "bf16": {"enabled": arrangement.precision != "fp32" and arrangement.zero > 0},
         "zero_optimization": zero,
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         "steps_per_print": 1 << 62,
         "timers": {"throughput": {"enabled": False}},  # which would make the host wait for the GPU
     }
-    if sums_in_fp32 := arrangement.micro_batches > 1 and arrangement.precision != "fp32":
+    if sums_in_fp32 := arrangement.micro_batches > 1 and arrangement.precision != "fp32" and arrangement.zero > 0:
         config["data_types"] = {"grad_accum_dtype": "fp32"}
     if arrangement.zero == 3:
         # By default it keeps up to a billion parameters gathered, and all small ones for good.
@@ -88,6 +88,9 @@ class Engine:
                 partitioner._convert_to_zero_parameters([each])
         self._relay = _Relay(module, self._update)
         self._engine = deepspeed.initialize(model=module.train(), optimizer=self._relay, config=config)[0]
+        self._engine.enable_backward_allreduce = bool(arrangement.zero) or dist.get_world_size() > 1
+        self._keeps_masters = not arrangement.zero and like.dtype != torch.float32  # the fp32 weights, as ZeRO would
+        self._sums: dict[str, Tensor] = {}  # of the gradients of the step's earlier micro-batches, if so
         self._slices = {name: self._slice(name) for name in self.parameters}
         self.optimiser = Optimiser(self._slices, self.shapes, roles, schedule, arrangement.zero > 0, like)
 
@@ -95,7 +98,7 @@ class Engine:
         """What this rank holds of a parameter's fp32 weights. Under stage 0, all of it."""
         parameter, zero = self.parameters[name], self.arrangement.zero
         if zero == 0:
-            return Slice(0, parameter.detach().view(-1))
+            return Slice(0, parameter.detach().view(-1).float())
         if zero == 3:
             values = self._engine.optimizer._get_fp32_opt_state_partition(parameter, False)[0]
             start = dist.get_rank() * len(values)  # partitions are padded to one length
@@ -120,6 +123,9 @@ class Engine:
             self._engine.optimizer._reassign_or_swap_out_partitioned_parameters(0)
         elif self.arrangement.zero:
             self._engine.optimizer.update_lp_params()
+        elif self._keeps_masters:
+            weights = [each.detach().view(-1) for each in self.parameters.values()]
+            torch._foreach_copy_(weights, [part.values for part in self._slices.values()])
 
     def step(
         self,
@@ -140,9 +146,22 @@ class Engine:
             beat()
             # DeepSpeed averages over ranks and micro-batches.
             self._engine.backward(loss.sum() * (dist.get_world_size() * len(batches)))
+            if self._keeps_masters and len(batches) > 1:
+                self._accumulate()
             self._engine.step()
             losses.append(loss.detach())
         return torch.stack(losses).sum(0), self._report
+
+    def _gradients(self) -> dict[str, Tensor]:
+        return {
+            name: (torch.zeros_like(each) if each.grad is None else each.grad).flatten()  # None if it is unused
+            for name, each in self.parameters.items()
+        }
+
+    def _accumulate(self) -> None:
+        for name, gradient in self._gradients().items():
+            self._sums[name] = self._sums[name].add_(gradient) if name in self._sums else gradient.float()
+            self.parameters[name].grad = None
 
     def _update(self) -> None:
         if self.arrangement.zero:
@@ -152,11 +171,10 @@ class Engine:
                 for name, part in self._slices.items()
             }
         else:
-            gradients = {
-                name: (torch.zeros_like(each) if each.grad is None else each.grad).flatten()  # None if it is unused
-                for name, each in self.parameters.items()
-            }
+            gradients, self._sums = self._sums or self._gradients(), {}
         self._report = self.optimiser.step(gradients, self._step)
+        if self._keeps_masters:
+            self.spread()
 
     def gather(self, name: str) -> Tensor:
         """One whole fp32 parameter, on rank 0. Every rank must call this."""
