@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
@@ -18,6 +18,9 @@ from pfm_core.tasks.examples import Examples, stream_examples
 from pfm_core.tasks.settings import Asking
 from pfm_core.tasks.task import task_of
 from pfm_flows.engines.cluster import Cluster
+
+if TYPE_CHECKING:
+    from pfm_core.models.model import Model
 
 PART = 4096  # examples
 LARGE = 12  # parts, from which Ray is worth its start
@@ -41,16 +44,19 @@ def predict(
     parts = itertools.chain(first, parts)
     with Cluster(address) as cluster:
         if workers != 1 and (workers or cluster.is_outside or len(first) == LARGE):
-            resources, hardware = cluster.survey()
-            fitting = max(1, psutil.virtual_memory().available // (12 * own.parameters + (1 << 30)))
-            workers = workers or (
-                resources.units if hardware.gpus or cluster.is_outside else min(resources.units, fitting)
-            )
+            workers = workers or _usual_workers(cluster, own)
         if cluster.is_outside or (workers or 1) > 1:
             yield from _on_ray(cluster, workers or 1, model, parts, settings)
         else:
             loaded = _load(model)
             yield from (row for part in parts for row in _rows(loaded, part, settings))
+
+
+def _usual_workers(cluster: Cluster, own: Architecture) -> int:
+    """One for each GPU or core, as far as this machine's memory holds a model for each."""
+    resources, hardware = cluster.survey()
+    fitting = max(1, psutil.virtual_memory().available // (12 * own.parameters + (1 << 30)))
+    return resources.units if hardware.gpus or cluster.is_outside else min(resources.units, int(fitting))
 
 
 def _parts(model: str, data: str, settings: Asking) -> Iterator[Examples]:
@@ -59,21 +65,17 @@ def _parts(model: str, data: str, settings: Asking) -> Iterator[Examples]:
         trained = (storage.read_json(str(folder / origin.TASK)) or {}).get("columns", {})
     if settings.columns or settings.layout or settings.map or settings.task != origin.read_architecture(model).task:
         trained = {}
-    parts = stream_examples(
-        data, settings.model_copy(update={"columns": trained}) if trained else settings, False, PART
-    )
-    try:
-        return itertools.chain([next(parts)], parts)
-    except Mistake as error:
-        if not trained or any(names_in(column) != [column] for column in trained.values() if isinstance(column, str)):
-            raise  # a template has text that the model needs
-        parts = stream_examples(
-            data, settings.model_copy(update={"columns": {role: role for role in trained}}), False, PART
-        )
+    layouts = [trained or settings.columns]
+    if trained and all(names_in(column) == [column] for column in trained.values() if isinstance(column, str)):
+        layouts.append({role: role for role in trained})  # but a template has text that the model needs
+    mistakes = []
+    for columns in layouts:
+        parts = stream_examples(data, settings.model_copy(update={"columns": columns}), False, PART)
         try:
             return itertools.chain([next(parts)], parts)
-        except Mistake:
-            raise error from None
+        except Mistake as error:
+            mistakes.append(error)
+    raise mistakes[0]
 
 
 def _on_ray(cluster: Cluster, workers: int, model: str, parts: Iterator[Examples], settings: Asking) -> Iterator[Row]:
@@ -87,13 +89,16 @@ def _on_ray(cluster: Cluster, workers: int, model: str, parts: Iterator[Examples
         yield from cluster.get(result)
 
 
-def _load(model: str) -> Any:
+def _load(model: str) -> "Model":
     from pfm_core.inference.placement import on_device
 
     return on_device(model)
 
 
-_kept = functools.lru_cache(1)(lambda model, digest: _load(model))  # by a worker, between its tasks
+@functools.lru_cache(1)
+def _kept(model: str, digest: str) -> "Model":
+    """By a worker, between its tasks."""
+    return _load(model)
 
 
 def _work(model: str, parts: Iterable[Examples], settings: Asking, threads: int) -> list[Row]:
@@ -104,7 +109,7 @@ def _work(model: str, parts: Iterable[Examples], settings: Asking, threads: int)
     return [row for part in parts for row in _rows(loaded, part, settings)]
 
 
-def _rows(model: Any, examples: Examples, settings: Asking) -> Iterator[Row]:
+def _rows(model: "Model", examples: Examples, settings: Asking) -> Iterator[Row]:
     from pfm_core.inference.scoring import quietly
 
     task = task_of(settings)

@@ -24,6 +24,7 @@ class Method:
     options: Mapping[str, Any] = field(default_factory=dict)  # those that it takes, with their usual values
     added: int = 0  # special tokens, for which a sequence must leave room
     needs: str | None = None  # an attribute of the tokenizer
+    reads_once: bool = False  # whether it counts all documents, whatever the budget and the weights
 
     @property
     def pairs(self) -> bool:
@@ -56,8 +57,8 @@ METHODS = {
     "two-way": Method("neighbours", "plain:neighbours", "two_way:TwoWay", added=2),
     "skip-gram": _WORD2VEC,
     "cbow": _WORD2VEC,
-    "co-occurrence": Method("states", options={"window": 10, "x_max": 100, "iterations": 15}),
-    "kneser-ney": Method("next", options={"prune": 1}),
+    "co-occurrence": Method("states", options={"window": 10, "x_max": 100, "iterations": 15}, reads_once=True),
+    "kneser-ney": Method("next", options={"prune": 1}, reads_once=True),
 }
 
 Noise = Literal["infilling", "deletion", "permutation", "rotation"]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from pfm_core.errors import Mistake
+from pfm_core.errors import Mistake, suggest
 from pfm_core.models.architecture import Architecture
 from pfm_core.tasks.examples import Examples
 from pfm_core.tasks.labels import outputs_of
@@ -33,7 +33,12 @@ def adapted(own: Architecture, train: Examples, settings: Finetune) -> Architect
         raise Mistake("both_orders: every example must be a pair. Set `columns.text_pair`.")
     usual = bool(settings.layout and LAYOUTS[settings.layout].symmetric and own.is_decoder)
     both_orders = usual if settings.both_orders is None else settings.both_orders
-    return replace(trainable(settings).adapt(own, train), both_orders=both_orders)
+    new = replace(trainable(settings).adapt(own, train), both_orders=both_orders)
+    if settings.metric and settings.metric not in (criteria := trainable(settings).criteria(new)):
+        raise Mistake(
+            f"metric: checkpoints cannot be chosen by '{settings.metric}'. {suggest(settings.metric, criteria)}"
+        )
+    return new
 
 
 def templated(own: Architecture, tokenizer: "Tokenizer", settings: Finetune) -> "Tokenizer":

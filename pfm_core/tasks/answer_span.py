@@ -89,20 +89,18 @@ class AnswerSpan(Trainable):
     def _windows(self, model: "Model", examples: Examples) -> list[_Windows]:
         """A context that doesn't fit is read in windows that overlap, each after the question."""
         contexts, found = list(dict.fromkeys(examples["context"])), []
-        encoded = dict(
-            zip(contexts, zip(model.encode(contexts), model.tokenizer.offsets(contexts), strict=True), strict=True)
-        )
+        encoded = dict(zip(contexts, model.encode(contexts), strict=True))
+        offsets = dict(zip(contexts, map(np.array, model.tokenizer.offsets(contexts)), strict=True))
         room = inputs.room(model, 2) - max(0, model.architecture.context - _WINDOW)
-        for context, whole in zip(
-            examples["context"], model.encode([*map(str.lstrip, examples["question"])]), strict=True
-        ):
-            (ids, offsets), question = encoded[context], whole[: min(_QUESTION, room // 2)]
+        questions = model.encode([question.lstrip() for question in examples["question"]])
+        for context, whole in zip(examples["context"], questions, strict=True):
+            ids, question = encoded[context], whole[: min(_QUESTION, room // 2)]
             size = room - len(question)
             overlap = min(_OVERLAP, size // 2)
             parts = [range(len(ids))[at : at + size] for at in range(0, max(1, len(ids) - overlap), size - overlap)]
             readings = [inputs.framed(model, question, ids[part.start : part.stop], targets=None) for part in parts]
             lead = inputs.lead(model, 2) + len(question)
-            found.append(_Windows(Lesson(readings, question != whole), parts, lead, np.array(offsets).reshape(-1, 2)))
+            found.append(_Windows(Lesson(readings, question != whole), parts, lead, offsets[context].reshape(-1, 2)))
         return found
 
     def lessons(self, model: "Model", examples: Examples) -> list[Lesson]:
@@ -142,9 +140,8 @@ class AnswerSpan(Trainable):
         if not part:
             return -np.inf, 0, 0, 0
         starts, ends = logits[windows.lead : windows.lead + len(part)].T
-        sums = starts[:, None] + np.lib.stride_tricks.sliding_window_view(
-            np.pad(ends, (0, _ANSWER - 1), constant_values=-np.inf), _ANSWER
-        )
+        ends = np.pad(ends, (0, _ANSWER - 1), constant_values=-np.inf)
+        sums = starts[:, None] + np.lib.stride_tricks.sliding_window_view(ends, _ANSWER)  # by start and length
         first, more = divmod(int(sums.argmax()), _ANSWER)
         chance = softmax(logits.T)[[0, 1], [windows.lead + first, windows.lead + first + more]].prod()
         start, stop = windows.offsets[part[first], 0], windows.offsets[part[first + more], 1]

@@ -1,7 +1,7 @@
 """One of several answers: the likeliest after the prompt, or with a finetuned head the one that it rates best."""
 
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -68,9 +68,12 @@ class Choice(Trainable):
     def adapt(self, own: Architecture, train: Examples) -> Architecture:
         return own.for_output("labels", ("fit",), task="choice")
 
+    def criteria(self, own: Architecture) -> Sequence[str]:
+        return ["accuracy"]
+
     def lessons(self, model: "Model", examples: Examples) -> list[Lesson]:
         if not model.architecture.labels:
-            return likelihood.endings(model, examples, examples["prompt"], examples["choices"])
+            return likelihood.endings(model, examples, examples["choices"])
         encoded, lessons = iter(model.encode([choice for each in examples["choices"] for choice in each])), []
         for prompt, choices in zip(model.encode(examples["prompt"]), examples["choices"], strict=True):
             pairs = [inputs.fitted(model, prompt, next(encoded)) for _ in choices]

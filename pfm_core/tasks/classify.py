@@ -52,8 +52,8 @@ class Classify(Trainable):
             raise Mistake(f"{train.file} has only the label '{''.join(labels)}', and a classifier needs two.")
         return own.for_output("labels", labels, task="classify", multi_label=several)
 
-    def main_metric(self, own: Architecture) -> str:
-        return "micro_f1" if own.multi_label else "accuracy"
+    def criteria(self, own: Architecture) -> Sequence[str]:
+        return ("micro_f1", "f1", "accuracy") if own.multi_label else ("accuracy", "f1", "mcc")
 
     def answers(self, own: Architecture, examples: Examples) -> list[Any]:
         found = self._numbered(own, examples)

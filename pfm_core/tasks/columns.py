@@ -72,7 +72,9 @@ def label(value: Any) -> str | list[str]:
         for key in (key for key, flag in flags.items() if flag not in _FLAGS):
             raise ValueError(f"holds '{flags[key]:.40}' under '{key}', where 0 or 1 belongs")
         return [key for key, flag in flags.items() if _FLAGS[flag]]
-    return list(map(name, value)) if isinstance(value := _listed(value), list) else text(value).strip()
+    if isinstance(value := _listed(value), list):
+        return list(map(name, value))
+    return re.sub(r"^(-?\d+)\.0$", r"\1", text(value).strip())  # as a column of floats is saved
 
 
 def choices(value: Any) -> list[str]:

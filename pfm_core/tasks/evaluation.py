@@ -76,7 +76,7 @@ class Result:
 
 def rows_of(task: Task, examples: Examples, predictions: Sequence[Prediction]) -> Iterator[dict[str, Any]]:
     """Each example's line and inputs, with what the model made of them."""
-    roles = [role for role in task.kind.roles if role in examples.columns and role != task.kind.answer]
+    roles = [role for role in ("id", *task.kind.roles) if role in examples.columns and role != task.kind.answer]
     for index, (line, prediction) in enumerate(zip(examples.lines, predictions, strict=True)):
         public = {key: value for key, value in prediction.items() if not key.startswith("_")}
         yield {"line": line, **{role: examples[role][index] for role in roles}, **public}

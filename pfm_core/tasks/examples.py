@@ -1,23 +1,18 @@
 """Read a task file's examples: by `columns`, a named layout, or the user's function."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pfm_core import storage
 from pfm_core.errors import Mistake
 from pfm_core.fields import key_of
-from pfm_core.files import File, one_file
-from pfm_core.plugins import load_function
+from pfm_core.files import one_file
 from pfm_core.tasks import TASKS, records
 from pfm_core.tasks.columns import Column, find, names_in
 from pfm_core.tasks.layouts import LAYOUTS, Layout
-from pfm_core.tasks.records import Records
 from pfm_core.tasks.settings import TaskFile
-
-_TABLES = (".json", ".jsonl", ".ndjson", ".parquet", ".csv")
 
 
 @dataclass(frozen=True)
@@ -68,7 +63,7 @@ def read_examples(url: str, settings: TaskFile, answered: bool = True) -> Exampl
 
 def stream_examples(url: str, settings: TaskFile, answered: bool, size: int | None = None) -> Iterator[Examples]:
     """`size` at a time."""
-    kind, layout = TASKS[settings.task], layout_of(url, settings)
+    kind, layout = TASKS[settings.task], records.layout_of(one_file(url), settings)
     columns = _columns(settings, layout)
     wanted = {role: columns.get(role, role) for role in kind.roles if answered or role != kind.answer}
     optional = set(kind.optional) - columns.keys()
@@ -84,31 +79,16 @@ def stream_examples(url: str, settings: TaskFile, answered: bool, size: int | No
                 raise Mistake(f"{url}:{line}: no column '{error.args[0]}' ({found}). Set `columns`.") from None
             except ValueError as error:
                 raise Mistake(f"{url}:{line}: the {role} {error}.") from None
+        yield None if (name := record.get(key_of(record, "id") or "id")) is None else str(name)
 
-    rows = ((line, *example(line, record)) for line, record in _records(one_file(url), settings, layout, names))
+    rows = ((line, *example(line, record)) for line, record in records.of_file(one_file(url), settings, layout, names))
     if not (batch := list(itertools.islice(rows, size))):
         raise Mistake(f"{url} holds no examples.")
     while batch:
         lines, *values = map(list, zip(*batch, strict=True))
-        found = dict(zip(wanted, values, strict=True))
-        yield Examples(url, lines, {role: each for role, each in found.items() if role not in optional or any(each)})
+        found = zip([*wanted, "id"], values, strict=True)
+        yield Examples(url, lines, {role: each for role, each in found if role not in (*optional, "id") or any(each)})
         batch = list(itertools.islice(rows, size))
-
-
-def layout_of(url: str, settings: TaskFile) -> Layout:
-    """Without a name, the one that such a file can only have."""
-    if settings.layout:
-        return LAYOUTS[settings.layout]
-    extension, by_name = one_file(url).extension, any(map(names_in, settings.columns.values()))
-    if settings.task == "tag" and extension == ".conllu":
-        return LAYOUTS["conllu"]
-    if settings.task == "tag" and extension not in _TABLES and not by_name:
-        is_table = extension == ".tsv" and "tokens" in records.lines(one_file(url))[0].lower().split("\t")
-        return Layout(()) if is_table else LAYOUTS["conll"]
-    if settings.task == "answer-span" and not settings.map and extension in _TABLES[:4]:
-        return LAYOUTS["squad"]
-    is_list = extension == ".txt" and list(TASKS[settings.task].roles)[0] == "text" and settings.task != "perplexity"  # noqa: RUF015
-    return LAYOUTS["lines"] if is_list else Layout(())
 
 
 def labels_file(url: str, settings: TaskFile) -> str | None:
@@ -131,12 +111,8 @@ def columns_by_name(settings: TaskFile) -> dict[str, Column]:
 def _columns(settings: TaskFile, layout: Layout) -> dict[str, Column]:
     """Two columns for a text that can be a pair are one."""
     columns = {**layout.columns, **settings.columns}
-    both = columns.get("text")
-    if (
-        isinstance(both, list)
-        and len(both) == 2
-        and "text_pair" in TASKS[settings.task].roles.keys() - settings.columns
-    ):
+    both, takes_pair = columns.get("text"), "text_pair" in TASKS[settings.task].roles.keys() - settings.columns
+    if takes_pair and isinstance(both, list) and len(both) == 2:
         columns |= {"text": both[0], "text_pair": both[1]}
     return columns
 
@@ -149,41 +125,6 @@ def _refuse_header(examples: Examples, settings: TaskFile) -> None:
             f"{examples.file}: only the first row has the label '{first}', so it may be a header. "
             "Set `header: true` or `header: false`."
         )
-
-
-def _records(file: File, settings: TaskFile, layout: Layout, names: list[str]) -> Records:
-    convert: list[Callable[[dict[str, Any]], Any]] = [layout.convert] if layout.convert else []
-    if settings.map:
-        path, _, name = settings.map.rpartition(":")
-        convert.insert(0, load_function(storage.read(path), path, name, "map"))
-    found: Records
-    if layout.reader:
-        found = (
-            records.of_lines(file) if layout.reader == "lines" else records.of_conll(file, layout.reader == "conllu")
-        )
-    elif settings.task in ("analogy", "word-similarity") and not (
-        settings.columns or convert or file.extension in _TABLES[:4]
-    ):
-        found = records.of_words(file, list(TASKS[settings.task].roles))
-    else:
-        header = next(each for each in (settings.header, layout.header, bool(names or convert)) if each is not None)
-        found = records.of_table(file, [] if convert else names, header)
-    return functools.reduce(functools.partial(_converted, file.url), convert, found)
-
-
-def _converted(url: str, found: Records, function: Callable[[dict[str, Any]], Any]) -> Records:
-    """A record that gives several examples has them numbered, as in `1.17`."""
-    who = f"map: {function.__name__}" if function.__module__.startswith("pfm_plugin") else "the layout"
-    for line, record in found:
-        try:
-            made = function(record)
-        except Exception as error:
-            raise Mistake(f"{url}:{line}: {who} fails on this record with {type(error).__name__}: {error}") from None
-        examples: Iterable[Any] = made if isinstance(made, list) else [made]
-        for number, example in enumerate(examples, 1):
-            if not isinstance(example, dict):  # a forgotten `return` would drop everything
-                raise Mistake(f"{url}:{line}: {who} returned {made!r:.40}. Return a dict, or [] to skip a record.")
-            yield f"{line}.{number}" if isinstance(made, list) and len(made) > 1 else line, example
 
 
 def _with_answers(examples: Examples, url: str, settings: TaskFile) -> Examples:

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 from pfm_core.models.architecture import Architecture
 from pfm_core.shards.packing import Reading
 from pfm_core.tasks import inputs, shots
-from pfm_core.tasks.answer_span import normalised
 from pfm_core.tasks.examples import Examples
 from pfm_core.tasks.likelihood import refuse_counts
 from pfm_core.tasks.metrics import Metric, mean
-from pfm_core.tasks.seq2seq import Seq2Seq, budget
+from pfm_core.tasks.seq2seq import Seq2Seq, budget, reserve
 from pfm_core.tasks.task import Lesson, Prediction, Task, column
 
 if TYPE_CHECKING:
@@ -30,8 +29,9 @@ def _as_number(text: str) -> str | None:
 
 
 def _canonical(answer: str) -> str:
-    """A letter that names a choice stays, though SQuAD's rules take `A` for an article."""
-    return _as_number(answer) or " ".join(normalised(answer)) or answer.strip(" ().").lower()
+    """Marks within it stay, so that 3/4 is not 34."""
+    plain = " ".join(answer.casefold().split()).strip(" .,;:!?*\"'()")
+    return _as_number(answer) or _as_number(plain) or re.sub(r"^(an?|the) ", "", plain)
 
 
 class Generate(Task):
@@ -63,20 +63,14 @@ class Generate(Task):
         """An answer may be a worked solution, as in GSM8K."""
 
         def final(text: str) -> str:
-            marked = _MARKED.findall(text)
-            return (self.settings.extract and self._extracted(text, False)) or _canonical(
-                marked[-1] if marked else text
-            )
+            by_pattern = self.settings.extract and self._extracted(text, numeric=False)
+            return by_pattern or _canonical([text, *_MARKED.findall(text)][-1])
 
         return [list(map(final, each)) for each in examples["answer"]]
 
     def lessons(self, model: "Model", examples: Examples) -> list[Lesson]:
-        texts = [
-            (shown or "") + prompt for shown, prompt in zip(examples.get("shots"), examples["prompt"], strict=True)
-        ]
-        prompts = (
-            inputs.prompted(model, ids, budget(model.architecture, self.settings)) for ids in model.encode(texts)
-        )
+        reserved = reserve(model.architecture, self.settings)
+        prompts = (inputs.prompted(model, ids, reserved) for ids in model.encode(shots.prompts(examples)))
         return [Lesson([Reading(prompt)], cut) for prompt, cut in prompts]
 
     def predict(self, model: "Model", examples: Examples, progress: "Progress") -> list[Prediction]:

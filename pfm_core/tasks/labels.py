@@ -1,5 +1,6 @@
 """Between the labels in a file and a head's outputs."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from pfm_core.models.architecture import Architecture
@@ -7,8 +8,11 @@ from pfm_core.tasks.examples import Examples
 
 
 def labels_for(own: Architecture, output: str, given: Iterable[Iterable[str]]) -> tuple[str, ...]:
-    """A model that has these labels already keeps their order, and so its head."""
-    labels = {label for each in given for label in each}
+    """Words that differ only in case are one label. A model that has them all keeps their order, and so its head."""
+    counts = Counter(label for each in given for label in each)
+    labels = set(
+        {label.casefold() if len(label) > 1 else label: label for label, _ in counts.most_common()[::-1]}.values()
+    )
     return own.labels if own.output == output and labels == set(own.labels) else tuple(sorted(labels))
 
 

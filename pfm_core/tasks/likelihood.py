@@ -8,10 +8,9 @@ import numpy as np
 from pfm_core.errors import Mistake
 from pfm_core.models.architecture import Architecture
 from pfm_core.shards.packing import Array, Reading
-from pfm_core.tasks import inputs
+from pfm_core.tasks import inputs, shots
 from pfm_core.tasks.examples import Examples
 from pfm_core.tasks.metrics import Metric, exponential, mean, ratio
-from pfm_core.tasks.shots import with_shots
 from pfm_core.tasks.task import Lesson, Prediction, Task, by_lesson, column, readings_of
 
 if TYPE_CHECKING:
@@ -19,10 +18,9 @@ if TYPE_CHECKING:
     from pfm_core.models.model import Model
 
 
-def endings(model: "Model", examples: Examples, prompts: Sequence[str], each: Sequence[Sequence[str]]) -> list[Lesson]:
+def endings(model: "Model", examples: Examples, each: Sequence[Sequence[str]]) -> list[Lesson]:
     """A reading for each of an example's endings, which follows a space."""
-    own, lessons = model.architecture, []
-    prompts = [(shots or "") + prompt for shots, prompt in zip(examples.get("shots"), prompts, strict=True)]
+    own, prompts, lessons = model.architecture, shots.prompts(examples), []
     # A word's space is part of its token, so the text is encoded whole and then cut. A decoder has it apart anyway.
     apart = bool(own.encoder_layers or own.task == "seq2seq")
     wholes = [
@@ -69,7 +67,7 @@ class LastWord(Task):
         return examples.having(prompt=[each[0] for each in parts], word=[each[2] for each in parts])
 
     def posed(self, examples: Examples) -> Examples:
-        return with_shots(examples, self.settings, lambda shots: shots["word"])
+        return shots.with_shots(examples, self.settings, lambda solved: solved["word"])
 
     def refuse(self, own: Architecture) -> None:
         super().refuse(own)
@@ -79,7 +77,7 @@ class LastWord(Task):
         return examples["word"]
 
     def lessons(self, model: "Model", examples: Examples) -> list[Lesson]:
-        return endings(model, examples, examples["prompt"], [[word] for word in examples["word"]])
+        return endings(model, examples, [[word] for word in examples["word"]])
 
     def predict(self, model: "Model", examples: Examples, progress: "Progress") -> list[Prediction]:
         lessons, tokenizer = self.lessons(model, examples), model.tokenizer

@@ -1,5 +1,6 @@
 """How well a language model predicts texts."""
 
+import itertools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -67,11 +68,8 @@ def _parts(model: "Model", text: str, nats: Array) -> list[tuple[float, ...]]:
     spaces = {text.rfind(" ", at - _STRETCH, at) for at in range(_STRETCH, len(text), _STRETCH)}
     cuts = [0, *sorted(spaces - {-1, 0}), len(text)]
     starts = [start for start, _ in model.tokenizer.offsets([text])[0]] if cuts[2:] else []
-    found = zip(
-        np.split(nats, np.searchsorted(starts, cuts[1:-1])),
-        map(text.__getitem__, map(slice, cuts, cuts[1:])),
-        strict=True,
-    )
+    parts = [text[start:stop] for start, stop in itertools.pairwise(cuts)]
+    found = zip(np.split(nats, np.searchsorted(starts, cuts[1:-1])), parts, strict=True)
     return [
         (some.sum(), len(some), some.sum() + model.tokenizer.spelling_nats(part), len(part.split()), len(part.encode()))
         for some, part in found

@@ -1,6 +1,7 @@
 """Write a target for a text: a summary, a reply or a translation. A decoder writes it after the text."""
 
 import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,8 +26,12 @@ _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and Han
 
 def budget(own: Architecture, settings: Asking) -> int:
     """The tokens to write."""
-    most = own.context if own.encoder_layers else own.context // 2
-    return min(settings.max_tokens or min(_MAX_TOKENS, most), own.context - (not own.encoder_layers))
+    return settings.max_tokens or min(_MAX_TOKENS, own.context if own.encoder_layers else own.context // 2)
+
+
+def reserve(own: Architecture, settings: Asking) -> int:
+    """The positions that a prompt leaves for them. A decoder that needs more forgets the start of its text."""
+    return min(budget(own, settings), own.context // 2)
 
 
 class _Words:
@@ -41,8 +46,8 @@ class Seq2Seq(Trainable):
     advice = "Only a decoder or an encoder-decoder writes text."
     takes_advice = False
 
-    def main_metric(self, own: Architecture) -> str:
-        return "loss"
+    def criteria(self, own: Architecture) -> Sequence[str]:
+        return ["loss"]
 
     def refuse(self, own: Architecture) -> None:
         super().refuse(own)
@@ -63,7 +68,7 @@ class Seq2Seq(Trainable):
 
     def lessons(self, model: "Model", examples: Examples) -> list[Lesson]:
         prompts = (
-            self._prompt(model, ids, budget(model.architecture, self.settings))
+            self._prompt(model, ids, reserve(model.architecture, self.settings))
             for ids in model.encode(examples["text"])
         )
         return [Lesson([Reading(prompt)], cut) for prompt, cut in prompts]

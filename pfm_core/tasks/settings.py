@@ -47,9 +47,8 @@ class TaskFile(Settings):
     def deciding(self, **selection: Any) -> dict[str, Any]:
         """For a cache key: the settings that are not at their default, but none that says where a file lies."""
         own = self.model_dump(exclude_defaults=True, **selection)
-        return {key: value for key, value in own.items() if key != "labels"} | (
-            {"map": self.map.rpartition(":")[2]} if self.map else {}
-        )
+        own.pop("labels", None)
+        return own | ({"map": self.map.rpartition(":")[2]} if self.map else {})
 
     @model_validator(mode="after")
     def _check_task(self) -> Self:

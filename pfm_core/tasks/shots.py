@@ -10,6 +10,10 @@ from pfm_core.tasks.settings import Asking
 BETWEEN = "\n\n"
 
 
+def prompts(examples: Examples) -> list[str]:
+    return [(shots or "") + prompt for shots, prompt in zip(examples.get("shots"), examples["prompt"], strict=True)]
+
+
 def with_shots(examples: Examples, settings: Asking, solutions: Callable[[Examples], list[str]]) -> Examples:
     """Adds the column `shots`. A file that has no more than are wanted gives them in its order."""
     if not settings.shots:

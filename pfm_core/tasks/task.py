@@ -88,9 +88,9 @@ class Task(ABC):
 class Trainable(Task):
     takes_advice = True  # whether its decisions are the same for any tokenizer, so that a teacher's logits fit them
 
-    def main_metric(self, own: Architecture) -> str:
-        """By which the best checkpoint is chosen."""
-        return self.kind.metrics[0]
+    def criteria(self, own: Architecture) -> Sequence[str]:
+        """The metrics by which such a model's best checkpoint can be chosen. The first is the default."""
+        return self.kind.metrics
 
     @abstractmethod
     def adapt(self, own: Architecture, train: Examples) -> Architecture:

@@ -166,9 +166,11 @@ def counting_schedule(
     settings: Pretrain, architecture: Architecture, sizes: Mapping[str, int], weights: BySource
 ) -> tuple[Schedule, dict[int, BySource]]:
     """In sequences of `COUNTING_CONTEXT` tokens. A model that reads each document once has them all in one step."""
-    kind = objective_of(settings, architecture).kind
-    rate = settings.learning_rate or (0.1 if kind == "cbow" else 0.05)  # for word2vec, twice those of its program
-    if architecture.family != "word2vec":
+    objective = objective_of(settings, architecture)
+    rate = settings.learning_rate or (
+        0.1 if objective.kind == "cbow" else 0.05
+    )  # for word2vec, twice those of its program
+    if objective.method.reads_once:
         everything = sum(size // COUNTING_CONTEXT + 2 for size in sizes.values() if size)
         return Schedule(1, everything, "adagrad", rate, 0, 0, None), {0: dict.fromkeys(weights, 1)}
     tokens = settings.tokens or _budget(settings, 1 << 62, sizes, weights)
@@ -206,8 +208,10 @@ def validation_examples(settings: Finetune, examples: int) -> int:
     return min(examples - 1, math.ceil(examples / 10), 1000) if wanted else 0
 
 
-def finetuning_schedule(settings: Finetune, architecture: Architecture, examples: int) -> Schedule:
-    """The fewer weights are trained, the higher their rate."""
+def finetuning_schedule(
+    settings: Finetune, architecture: Architecture, examples: int, new_head: bool = False
+) -> Schedule:
+    """The fewer weights are trained, the higher their rate. A new head, which starts at zero, has to catch up."""
     batch_size, optimizer = min(settings.batch_size, examples), settings.optimizer or "adamw"
     epochs = settings.epochs or min(10, max(2, math.ceil(100 * batch_size / examples)))
     steps, narrower = math.ceil(epochs * examples / batch_size), min(1, _TUNED_WIDTH / architecture.width)
@@ -216,12 +220,14 @@ def finetuning_schedule(settings: Finetune, architecture: Architecture, examples
     rate = {"full": rate, "lora": 4 * rate}.get(settings.method, 5e-3 * narrower)
     if architecture.network == "vectors":  # a linear model of the mean vector
         rate = 1e-2
+    faster = {"head": max(1, 5e-3 * narrower**0.5 / rate) if new_head else 1}
+    faster["embedding"] = 4 if settings.method == "prompt" else 1
     return Schedule(
         steps=steps,
         batch_size=batch_size,
         optimizer=optimizer,
         learning_rate=settings.learning_rate or _rounded(rate / relative["head"]),
-        relative_rates=relative | ({"embedding": 4 * relative["embedding"]} if settings.method == "prompt" else {}),
+        relative_rates={role: each * faster.get(role, 1) for role, each in relative.items()},
         weight_decay=_weight_decay(settings, optimizer, architecture),
         warmup_steps=steps // 20,
         decay=0.95,

@@ -83,20 +83,18 @@ class _Finetuning:
     pulse: Pulse
 
     def train(self, examples: Examples, folder: str, base: str | None) -> Outcome:
-        settings, before = self.settings, origin.read_architecture(self.start)
+        settings, own, before = self.settings, self.architecture, origin.read_architecture(self.start)
+        new_head = bool(own.labels) and (own.output, own.labels) != (before.output, before.labels)
+        schedule = defaults.finetuning_schedule(settings, own, len(examples), new_head)
         with ExitStack() as opened:
-            blueprint = opened.enter_context(open_model(self.start, lambda own: self.architecture, self.seed))
+            blueprint = opened.enter_context(open_model(self.start, lambda _: own, self.seed))
             model, lm_head = blueprint.model, None
             model.tokenizer = templated(before, model.tokenizer, settings)
-            schedule = defaults.scaled_to(
-                defaults.finetuning_schedule(settings, self.architecture, len(examples)), blueprint
-            )
+            schedule = defaults.scaled_to(schedule, blueprint)
             if settings.task == "regress":
-                blueprint = methods.standardised(
-                    blueprint, examples["label"], before.labels != self.architecture.labels
-                )
+                blueprint = methods.standardised(blueprint, examples["label"], new_head)
             methods.apply_method(blueprint, settings, self.seed)
-            if settings.lm_loss and self.architecture.labels:
+            if settings.lm_loss and own.labels:
                 language_model = opened.enter_context(open_model(self.start))
                 blueprint, lm_head = methods.language_head(blueprint, language_model, settings.method == "full")
 
@@ -104,12 +102,11 @@ class _Finetuning:
             objective = Supervised(model, lessons, self.seed, settings.lm_loss, lm_head)
             trainer = Trainer(objective, blueprint.weights, schedule, settings, folder, self.pulse)
             if self.validation:
-                every = settings.validate_every or math.ceil(
-                    min(schedule.steps / 4, len(examples) / schedule.batch_size)
-                )
+                usual = math.ceil(min(schedule.steps / 4, len(examples) / schedule.batch_size))
+                every = settings.validate_every or usual
                 trainer.validate(self._validation(model, self.validation, every, trainer.arrangement.zero == 3))
             files, stats = trainer.train()
-            if settings.method == "lora" and FAMILIES[before.family].classes.get(self.architecture.output):
+            if settings.method == "lora" and FAMILIES[before.family].classes.get(own.output):
                 _write_adapter(trainer, f"{folder}/{origin.ADAPTER}", base)
         return files, stats | {"truncated": sum(lesson.truncated for lesson in lessons)}
 
@@ -127,7 +124,7 @@ class _Finetuning:
             predictions = of_each(lambda some: task.predict(model, some, quietly))
             return task.measure(model.architecture, examples, predictions)[metric].value
 
-        metric = self.settings.metric or task.main_metric(model.architecture)
+        metric = self.settings.metric or task.criteria(model.architecture)[0]
         return Validation(metric, score, every, self.settings.patience)
 
 

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, TypeAdapter, model_validator
 
-from pfm_core.errors import suggest
 from pfm_core.models.settings import Shape
 from pfm_core.objectives.settings import Objective
 from pfm_core.settings import Count, Location, ModelName, Settings
@@ -75,7 +74,7 @@ class Placement(Settings):
     """Training processes, or `{min: 2, max: 8}` to follow the cluster's size. By default, pretraining gets one
     per GPU and finetuning gets one."""
     zero: Literal[0, 1, 2, 3] | None = None
-    """The ZeRO stage; by default the lowest that fits. `offload`, and bf16 on several workers, need at least 1, and get it."""
+    """The ZeRO stage; by default the lowest that fits. `offload`, and bf16 on several workers, get at least 1."""
     offload: bool | None = None
     """Keeps the optimiser's state, and under ZeRO 3 the weights, in the host's memory; by default, if need be."""
     activation_checkpointing: bool | None = None
@@ -181,7 +180,7 @@ class Finetune(Training, TaskFile):
 
     @model_validator(mode="after")
     def _check_trainable(self) -> Self:
-        if not (kind := TASKS[self.task]).trains:
+        if not TASKS[self.task].trains:
             raise ValueError(f"{self.task} is a task to evaluate on, not one to finetune for")
         for key, method in {"rank": "lora", "prompt_tokens": "prompt"}.items():
             if key in self.model_fields_set and self.method != method:
@@ -190,8 +189,6 @@ class Finetune(Training, TaskFile):
             raise ValueError("seq2seq adds no head, so `frozen` would train nothing. Choose lora or prompt")
         if self.unlabeled and not self.teacher and self.task == "regress":
             raise ValueError("a number comes without a confidence, so for regress `unlabeled` needs a `teacher`")
-        if self.metric and self.metric not in (metrics := ["loss"] if self.task == "seq2seq" else kind.metrics):
-            raise ValueError(f"metric: {self.task} has no '{self.metric}'. {suggest(self.metric, metrics)}")
         if self.patience and self.validation == 0:
             raise ValueError("`patience` needs a `validation`")
         return self

@@ -80,7 +80,7 @@ def test_every_size_fits_eight_gpus(size):
 
 def test_memory_is_saved_only_where_it_is_short():
     roomy, tight = arranged("125m", H100), arranged("7b", H100)
-    assert (roomy.zero, roomy.offload, roomy.activation_checkpointing) == (1, False, False)
+    assert (roomy.zero, roomy.offload, roomy.activation_checkpointing) == (0, False, False)
     assert tight.offload
     assert arranged("1b", H100).micro_batch < roomy.micro_batch
 

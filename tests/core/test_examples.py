@@ -194,6 +194,7 @@ def test_a_function_makes_any_number_of_examples_of_a_record(tmp_path):
         ("regress", [{"text": "x", "label": "high"}], ":1: the label 'high' is not a number"),
         ("regress", [{"text": "x", "label": "1,500"}], "decimal or thousands"),
         ("tag", [{"tokens": "a b", "tags": ["O"]}], ":1: 2 tokens, but 1 tags"),
+        ("tag", [{"tokens": "a", "tags": "O"}] * 11, "each example is one word"),
         ("choice", [{"prompt": "x", "choices": ["a", "b"], "answer": n} for n in (0, 0, 2)], ":3: the answer '2'"),
         ("choice", [{"prompt": "x", "choices": ["1", "0"], "answer": 0}], "a number from 0 or a choice's text"),
         ("last-word", [{"text": "a b"}, {"text": "c"}], ":2: the text has no word before"),

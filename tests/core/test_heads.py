@@ -106,6 +106,12 @@ def test_an_answer_beyond_the_first_window_is_taught_where_it_stands():
         task.solved(model, given.having(answer=[[("zebra", 3)], []]))
 
 
+def test_a_label_typed_in_two_ways_is_one():
+    task, given = task_of(TaskFile(task="classify")), examples(label=["good", "Good", "good", "a", "A"])
+    own = task.adapt(blueprint_of("bert").model.architecture, given)
+    assert (own.labels, task.answers(own, given)) == (("A", "a", "good"), ["good"] * 3 + ["a", "A"])
+
+
 def test_only_others_models_take_numbers_for_their_labels():
     task, own = task_of(TaskFile(task="classify")), with_head("bert", "labels", ("NO", "YES")).architecture
     assert (

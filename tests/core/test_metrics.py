@@ -106,6 +106,7 @@ def test_paired_tests_see_a_small_steady_lead():
         ("2 + 2 = 4\n#### 1,200", ["So 3 - 2 = 1200.0", "#### $1,200 in 3 days", "It is 7"], ("1200", 1)),
         ("-3", ["5-3", "The answer is -3.", "x = -3"], ("-3", 1)),
         ("The Seine", [" the seine.\nQuestion: more", "Rhine", "Rhine"], ("rhine", 0)),
+        ("3/4", ["34", "34", "3/4"], ("34", 0)),
         ("A", ["The answer is (A).", "", ""], ("a", 1)),
     ],
 )

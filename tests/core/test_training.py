@@ -18,7 +18,7 @@ LAYOUTS = {
     **{f"zero{zero}-untied": {"zero": zero, "model": {"tied": False}} for zero in (1, 3)},
     **{f"zero{zero}-adamw": {"zero": zero, "schedule": {"optimizer": "adamw"}} for zero in (0, 2, 3)},
 }
-BF16 = {f"bf16-{name}": layout | {"precision": "bf16"} for name, layout in list(LAYOUTS.items())[:11] if layout["zero"]}
+BF16 = {f"bf16-{name}": layout | {"precision": "bf16"} for name, layout in list(LAYOUTS.items())[:11]}
 RESUMED = ["zero0", "zero2-accumulating", "zero3", "zero3-offload", "bf16-zero1-accumulating", "bf16-zero3"]
 SCENARIOS = LAYOUTS | BF16 | {"deep": {"zero": 3, "model": {"layers": 8}}}
 WORLDS = [pytest.param("1", marks=pytest.mark.slow), "2", pytest.param("3", marks=pytest.mark.slow)]

@@ -142,6 +142,7 @@ def test_what_reruns(tasks):
         (["evaluate.prose.shots=1"], "perplexity has no setting `shots`"),
         (["evaluate.pick.layout=squad"], "for the task answer-span"),
         (["finetune.big.teacher=mood"], "'mood' must come before"),
+        (["finetune.big.metric=micro_f1"], "cannot be chosen by 'micro_f1'"),
         (["finetune.big.rank=4"], "needs `method: lora`"),
         (["finetune.big.both_orders=true"], "must be a pair"),
         (["finetune.big.validation=120%"], "neither a file nor a share"),

@@ -38,7 +38,7 @@ class Count(Pretrain):
             "objective": objective,
             "learning_rate": course.schedule.learning_rate,
             "seed": course.seed,
-        } | ({} if course.reads_once else {"tokens": course.tokens, "phases": course.phases_by_token})
+        } | ({} if course.objective.method.reads_once else {"tokens": course.tokens, "phases": course.phases_by_token})
 
     def forecast(self, inputs: Inputs) -> dict[str, Any]:
         shown = {key: value for key, value in self.settings(inputs).items() if key != "phases"}
@@ -66,7 +66,7 @@ class Count(Pretrain):
             tokenizer=tokenizer,
             objective=course.objective,
             schedule=course.schedule,
-            tokens=job.inputs["shard"].stats["tokens"] if course.reads_once else course.tokens,
+            tokens=job.inputs["shard"].stats["tokens"] if course.objective.method.reads_once else course.tokens,
             seed=course.seed,
             placement=settings,
             threads=min(cpus, settings.workers.max if settings.workers else cpus),
@@ -75,7 +75,9 @@ class Count(Pretrain):
         fit = {"ngram": _ngrams, "glove": _glove, "word2vec": _word2vec}[course.architecture.family]
         files, stats = fit(job, fitting, chunks, course)
 
-        ignored = course.reads_once and (settings.tokens or settings.phases or set(self.weights.values()) != {1})
+        ignored = course.objective.method.reads_once and (
+            settings.tokens or settings.phases or set(self.weights.values()) != {1}
+        )
         warning = f"{course.architecture.family} counts each document once, so tokens, weights and phases don't apply."
         stats |= {
             "train_seconds": max(stats.get("train_seconds", 0), time.monotonic() - started),

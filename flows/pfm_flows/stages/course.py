@@ -56,11 +56,6 @@ class Course:
         return Course(objective.adapt(architecture), objective, context, schedule, {0: mixture}, sizes, seed, found)
 
     @property
-    def reads_once(self) -> bool:
-        """Whether the model is made from counts of all documents, whatever the budget and the weights."""
-        return self.architecture.family in ("ngram", "glove")
-
-    @property
     def phases_by_token(self) -> dict[str, defaults.BySource]:
         return {f"from token {place * self.context}": each for place, each in self.phases.items()}
 
@@ -74,7 +69,7 @@ class Course:
 
     @property
     def epochs(self) -> dict[str, float]:
-        if self.reads_once:
+        if self.objective.method.reads_once:
             return {source: 1 for source, size in self.sizes.items() if size}
         by_token = {place * self.context: each for place, each in self.phases.items()}
         epochs = defaults.epochs_per_source(self.tokens, self.sizes, by_token)

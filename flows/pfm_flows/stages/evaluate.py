@@ -43,12 +43,9 @@ class Evaluate(Stage):
 
     def has_scored(self, earlier: Artifact, model: Artifact) -> bool:
         """Whether an `earlier` run of this stage gave that model's scores on today's examples."""
-        ours, inputs = (
-            {f"the output of {self.needs[0]}": model.digest} | self.outside_inputs(),
-            earlier.identity["inputs"],
-        )
+        ours = {f"the output of {self.needs[0]}": model.digest} | self.outside_inputs()
         same = (earlier.identity["version"], earlier.identity["settings"]) == (self.version, self.settings({}))
-        return same and ours.items() <= inputs.items()
+        return same and ours.items() <= earlier.identity["inputs"].items()
 
     def check(self, inputs: Inputs) -> None:
         from pfm_core.tasks.evaluation import check
@@ -93,9 +90,8 @@ class Evaluate(Stage):
         from pfm_core.corpus.decontamination import index_examples, overlapping
 
         n = self.recipe.dedup.ngram
-        [index] = job.map(
-            index_examples, [Call([self.version, storage.digest(texts), n], (job.store, texts, n), 1)], "tasks"
-        )
+        indexing = Call([self.version, storage.digest(texts), n], (job.store, texts, n), 1)
+        [index] = job.map(index_examples, [indexing], "tasks")
         calls = [Call([self.version, p.documents, p.verdicts, index], (job.store, p, index), p.rows) for p in pieces]
         return set().union(*job.map(overlapping, calls, "documents searched"))
 

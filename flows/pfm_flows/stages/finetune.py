@@ -50,10 +50,10 @@ class Finetune(Stage):
 
     def outside_inputs(self) -> dict[str, str]:
         digests = task_files.digests(self.name, self.own, self.files)
-        with task_files.blamed(f"{self.name}.teacher"):
-            return digests | (
-                {"the teacher": origin.pin(name, origin.MODEL)[1]} if (name := self.foreign_teacher) else {}
-            )
+        if self.foreign_teacher:
+            with task_files.blamed(f"{self.name}.teacher"):
+                digests["the teacher"] = origin.pin(self.foreign_teacher, origin.MODEL)[1]
+        return digests
 
     def outcome(self) -> Architecture:
         """A sketch of the model that the stage leaves."""
