@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 import uuid
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,9 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["PATH"] += f"{os.pathsep}{Path(__file__).parents[1] / '.services/bin'}"
 os.environ["OMP_NUM_THREADS"] = "1"  # on tiny tensors and a busy machine, threads only wait for each other
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # for the processes that tests start
+
+with redirect_stderr(sys.__stderr__):  # or absl closes pytest's stream when Prefect sets up logging
+    import absl.logging  # noqa: F401
 
 settings.register_profile("pfm", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("pfm")

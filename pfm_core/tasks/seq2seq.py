@@ -1,7 +1,9 @@
 """Write a target for a text: a summary, a reply or a translation. A decoder writes it after the text."""
 
 import re
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stderr
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -104,7 +106,8 @@ class Seq2Seq(Trainable):
 
     def measure(self, own: Architecture, examples: Examples, predictions: list[Prediction]) -> dict[str, Metric]:
         """ROUGE is the F1 without stemming, against the best of the targets. BLEU is sacreBLEU's, of the corpus."""
-        from rouge_score.rouge_scorer import RougeScorer
+        with redirect_stderr(sys.__stderr__):  # absl would close a notebook's stream when Prefect sets up logging
+            from rouge_score.rouge_scorer import RougeScorer
         from sacrebleu import BLEU
 
         pairs, kinds = list(zip(column(predictions), examples["target"], strict=True)), ["rouge1", "rouge2", "rougeL"]

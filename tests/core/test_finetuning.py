@@ -120,6 +120,7 @@ def test_a_run_that_gets_worse_stops_and_keeps_its_best_weights(runs):
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 @pytest.mark.parametrize("layout", ["2", "3", "moved"])
 @pytest.mark.parametrize("name", VARIANTS)
 def test_two_ranks_train_and_choose_as_one_does(two_ranks, name, layout):
@@ -129,7 +130,10 @@ def test_two_ranks_train_and_choose_as_one_does(two_ranks, name, layout):
         assert stats(two)["validation"][key] == pytest.approx(stats(one)["validation"][key], rel=2e-3)
     assert bool(stats(two)["resumed_from_step"]) == (layout == "moved")
     ids = torch.tensor(pfm_core.load(one).inputs(["The warm mill"]))
-    torch.testing.assert_close(pfm_core.load(two)(ids), pfm_core.load(one)(ids), atol=5e-3, rtol=5e-3)
+    logits = [pfm_core.load(folder)(ids) for folder in (one, two)]
+    if name == "span":  # a shift of all positions has no gradient, so Adam follows the rounding there
+        logits = [each.log_softmax(1) for each in logits]
+    torch.testing.assert_close(*logits, atol=5e-3, rtol=5e-3)
 
 
 @pytest.mark.slow
