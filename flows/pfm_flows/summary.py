@@ -42,20 +42,15 @@ def scores(stats: Mapping[str, Any]) -> str:
     notes += [f"majority class {stats['majority_accuracy']:.3f}"] if "majority_accuracy" in stats else []
     parts[0] += f" ({'; '.join(notes)})" * bool(notes)
     line = f"{', '.join(parts)} on {stats['examples']:,} examples"
-    for each in list(stats.get("against", {}).get("metrics", {}).values())[:1]:
-        line += (
-            f"; {each['difference']:+.3f} against {stats['against']['model']} (p = {each['p']:.2g})"
-            if each["interval"]
-            else ""
-        )
+    if (against := stats.get("against")) and (main := next(iter(against["metrics"].values())))["interval"]:
+        line += f"; {main['difference']:+.3f} against {against['model']} (p = {main['p']:.2g})"
     return "; ".join([line, *caveats(stats)])
 
 
 def caveats(stats: Mapping[str, Any]) -> list[str]:
     places = {"corpus": "overlap the corpus", "train": "are training examples"}
-    counts = {"truncated": stats["truncated"]} | {
-        places[key]: each["examples"] for key, each in stats["overlap"].items()
-    }
+    counts = {"truncated": stats["truncated"]}
+    counts |= {places[key]: each["examples"] for key, each in stats["overlap"].items()}
     return [f"{count:,} {what}" for what, count in counts.items() if count]
 
 
@@ -83,11 +78,8 @@ def headline(name: str, report: Report) -> str:
         parts += [f"{amount(stats['tokens'])} tokens"] + [f"loss {stats.get('loss', 0):.3f}"] * ("loss" in stats)
         held_out = [f"{term.replace('_', ' ')} {loss:.3f}" for term, loss in stats.get("held_out", {}).items()]
         held_out += [f"{bits:.3f} bits per byte"] if (bits := stats.get("bits_per_byte")) else []
-        parts += (
-            [f"validation {best['metric']} {best['score']:.3f} at step {best['step']:,}"]
-            if (best := stats.get("validation"))
-            else []
-        )
+        if best := stats.get("validation"):
+            parts.append(f"validation {best['metric']} {best['score']:.3f} at step {best['step']:,}")
         return ", ".join(parts) + (f", held out {' and '.join(held_out)}" if held_out else "")
     if name == "shard":
         return f"{amount(stats['tokens'])} tokens in {stats['documents_out']:,} documents"

@@ -21,15 +21,11 @@ if TYPE_CHECKING:
 def endings(model: "Model", examples: Examples, each: Sequence[Sequence[str]]) -> list[Lesson]:
     """A reading for each of an example's endings, which follows a space."""
     own, prompts, lessons = model.architecture, shots.prompts(examples), []
-    # A word's space is part of its token, so the text is encoded whole and then cut. A decoder has it apart anyway.
-    apart = bool(own.encoder_layers or own.task == "seq2seq")
-    wholes = [
-        f"{'' if apart else prompt} {ending}" for prompt, some in zip(prompts, each, strict=True) for ending in some
-    ]
-    encoded = iter(model.encode(wholes))
-    for ids, some in zip(
-        model.encode(prompts if apart else [prompt.rstrip() for prompt in prompts]), each, strict=True
-    ):
+    # A word's space is part of its token, so the text is encoded whole and then cut, unless a template parts it.
+    apart, pairs = bool(own.encoder_layers or own.task == "seq2seq"), zip(prompts, each, strict=True)
+    encoded = iter(model.encode([f"{'' if apart else prompt} {ending}" for prompt, some in pairs for ending in some]))
+    starts = model.encode(prompts if apart else [prompt.rstrip() for prompt in prompts])
+    for ids, some in zip(starts, each, strict=True):
         readings, truncated = [], False
         for whole in (next(encoded) for _ in some):
             targets = whole[0 if apart else len(ids) :] or whole[-1:] or [model.tokenizer.eos_id]
@@ -124,10 +120,8 @@ class MinimalPairs(Task):
         if own.output == "next" and own.is_neural:
             logs = [[float(each[:, 0].sum()) for each in pair] for _, pair in log_chances(model, lessons, progress)]
         else:
-            nats = (surprise if own.output == "next" else pseudo_surprise)(
-                model, examples["good"] + examples["bad"], progress
-            )
-            logs = (-nats[0]).reshape(2, -1).T.tolist()
+            score = surprise if own.output == "next" else pseudo_surprise
+            logs = (-score(model, examples["good"] + examples["bad"], progress)[0]).reshape(2, -1).T.tolist()
         return [
             {
                 "prediction": "good" if pair[0] > pair[1] else "bad",

@@ -28,13 +28,10 @@ def apply_method(blueprint: Blueprint, settings: Finetune, seed: int) -> None:
     if settings.method == "lora":
         _add_low_rank(blueprint, settings.rank, seed)
     if settings.method == "prompt":
-        first, reader = (
-            model.tokenizer.vocab_size - settings.prompt_tokens,
-            model.encoder if isinstance(model, EncoderDecoder) else model,
-        )
-        ids = torch.randint(
-            min(first, _COMMON_TOKENS), [settings.prompt_tokens], generator=torch.Generator().manual_seed(seed)
-        )
+        count, generator = settings.prompt_tokens, torch.Generator().manual_seed(seed)
+        first = model.tokenizer.vocab_size - count
+        ids = torch.randint(min(first, _COMMON_TOKENS), [count], generator=generator)
+        reader = model.encoder if isinstance(model, EncoderDecoder) else model
         reader.embedding = SoftPrompt(reader.embedding, first, blueprint.weights("embedding.weight")[ids])
 
 

@@ -125,10 +125,9 @@ def predict(
             raise Mistake(
                 f"{task} needs its answers. `pfm eval --predictions` writes what a model makes of each example."
             )
-        model, data = (
-            each if "://" in each or (each is model and on_hub(each)) else os.path.abspath(each)
-            for each in (model, data)
-        )
+        if "://" not in model and not on_hub(model):
+            model = os.path.abspath(model)  # for the workers
+        data = data if "://" in data else os.path.abspath(data)
         rows = prediction.predict(model, data, settings, workers, address)
         if output:
             prediction_files.check_destination(output, [data])

@@ -89,11 +89,8 @@ class Family:
             raise Mistake(f"{model}: its config.json does not give the whole shape ({error}).") from None
 
         named = "".join(config.get("architectures") or ())
-        outputs = [
-            output
-            for output, name in self.classes.items()
-            if (name and name == named) or output == config.get("pfm_output")
-        ]
+        outputs = [output for output, name in self.classes.items() if name and name == named]
+        outputs += [config["pfm_output"]] if "pfm_output" in config else []
         of_task = {name: config[f"pfm_{name}"] for name in _OF_TASKS if f"pfm_{name}" in config}
         if outputs and outputs[0] in _CLASSES:
             names = config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
@@ -123,7 +120,7 @@ class Family:
         if architecture.labels:
             config["id2label"] = {str(index): label for index, label in enumerate(architecture.labels)}
             config["label2id"] = {label: index for index, label in enumerate(architecture.labels)}
-            config["pfm_output"] = architecture.output
+            config |= {} if self.classes[architecture.output] else {"pfm_output": architecture.output}
         if architecture.multi_label or len(architecture.labels) == 1:
             config["problem_type"] = "multi_label_classification" if architecture.multi_label else "regression"
         return config
