@@ -33,7 +33,7 @@ def walk(model: Transformer, texts: Sequence[Sequence[int]]) -> Iterator[Branche
     budget = _NEW_TOKENS[model.device.type]
     cache = KVCache(1, min(max(map(len, texts)) + budget, sum(map(len, texts))))
     waiting = sorted(range(len(texts)), key=lambda index: list(texts[index]), reverse=True)
-    last, path, states = np.zeros(0, int), np.zeros(0, int), torch.zeros(0, device=model.device)
+    last, path, states = np.zeros(0, int), np.zeros(0, int), model.embedding.weight.new_zeros(0)
     while waiting:
         path = path[: _common(last, np.asarray(texts[waiting[-1]]))]
         in_place = _common(path, np.arange(len(path)))

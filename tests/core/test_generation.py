@@ -80,6 +80,10 @@ def test_samples_do_not_depend_on_the_batch_even_past_the_context(name, monkeypa
     assert not any("ar" in text_of(model, prompts[0], new, sampling.stop) for new in together)
 
 
+def test_a_model_that_trains_in_bf16_can_write():
+    assert len(generate(model_of("qwen3").bfloat16(), "The warm", 10)) > 5
+
+
 def test_samples_follow_the_models_chances():
     model, prompt = model_of("qwen3"), [5, 6]
     best, tokens = model(torch.tensor([prompt]))[0, -1, : model.tokenizer.vocab_size].detach().topk(3)

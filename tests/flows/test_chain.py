@@ -153,6 +153,7 @@ def test_one_worker_gives_the_losses_of_two(chain, copy):
     assert [line["loss"] for line in one] == pytest.approx([line["loss"] for line in two], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_zero_3_gives_the_same_losses_and_held_out_score(chain, copy):
     overrides = {"pretrain.zero": 3, "pretrain.activation_checkpointing": True}
     found, expected = pfm_flows.run(copy, only="pretrain", overrides=overrides)["stages"], chain[1]

@@ -105,6 +105,7 @@ def test_the_corpus_is_the_same_for_any_workers_and_after_a_kill_in_each_stage(t
     assert digests[0] == digests[1]
 
 
+@pytest.mark.lengthy
 def test_two_runs_at_once_share_the_work(recipe, environment):
     runs = [start(recipe, environment, "--until", "shard") for _ in range(2)]
     results = [states(json.loads(run.communicate(timeout=240)[0])) for run in runs]

@@ -33,6 +33,7 @@ def play(isolate, environment):
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_month_of_operation(play, tmp_path):
     program("weed"), program("postgres")
     play("month.py", tmp_path)
@@ -44,6 +45,7 @@ def test_a_full_disk_loses_no_finished_work(play, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_an_s3_outage_loses_no_finished_work_and_two_runs_then_share_the_rest(play, tmp_path):
     program("weed")
     play("outages.py", "s3", tmp_path)

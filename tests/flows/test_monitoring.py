@@ -73,6 +73,7 @@ def test_secrets_are_told_from_other_text(monkeypatch):
     assert redacted(text) == "*** at https://host/a.jsonl or s3://bucket/a?.txt, hf://datasets/a/b@main?"
 
 
+@pytest.mark.slow
 def test_no_secret_is_stored_or_shown(weekly, ui, tokenizer):
     files = {f"/{name}.jsonl?signature=hush-hush": (weekly.parent / "dev.jsonl").read_bytes() for name in "ab"}
     files["/c.jsonl?signature=hush-hush"] = b'{"body": "no text"}\n'

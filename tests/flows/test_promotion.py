@@ -94,6 +94,7 @@ def test_production_is_trained_on_with_a_replay_and_can_be_rolled_back(weekly):
     assert states(pfm_flows.run(weekly))["pretrain"] == "cached", "copies of known documents are not new"
 
 
+@pytest.mark.slow
 def test_a_worse_model_is_rejected_and_people_hear_of_it_once(weekly, ui):
     new_crawl(weekly, 2, gibberish(150))
     write_jsonl(weekly.parent / "dev.jsonl", stories(20, seed=5))

@@ -67,6 +67,7 @@ def test_one_tick_waits_for_a_run_under_way_and_an_abandoned_run_is_retried(week
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_stage_is_rerun_from_its_form_and_resumes_after_a_crash(weekly, ui, page):
     from playwright.sync_api import expect
 

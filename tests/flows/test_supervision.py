@@ -54,6 +54,7 @@ def workers():
     return [each for each in ours if each.is_running() and each.name().startswith("ray::Worker")]
 
 
+@pytest.mark.slow
 def test_raising_tokens_goes_on_from_before_the_decay_and_gives_the_same_run(undisturbed, recipe):
     short = pfm_flows.run(recipe, overrides={"pretrain.tokens": 200 * 256})["stages"]["pretrain"]
     assert os.listdir(f"{short['path']}/checkpoints") == ["step-000000100-of-1"]
@@ -72,6 +73,7 @@ def test_raising_tokens_goes_on_from_before_the_decay_and_gives_the_same_run(und
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_run_outlives_a_killed_a_terminated_and_a_frozen_worker(undisturbed, recipe):
     def disturb():
         for step, fault in ((70, signal.SIGKILL), (170, signal.SIGTERM), (270, signal.SIGSTOP)):

@@ -90,6 +90,7 @@ def test_a_takedown_that_would_take_too_much_or_nothing_is_refused(weekly):
         pfm_flows.purge(weekly, overrides={"exclude.domains": ["example"]})
 
 
+@pytest.mark.slow
 def test_gc_frees_experiments_and_keeps_what_recipes_and_aliases_need(weekly):
     workspace = weekly.parent / "workspace"
     other = Path(shutil.copy(weekly, weekly.with_name("other.yaml")))
