@@ -44,6 +44,7 @@ def saved_steps(recipe):
     return max(history.checkpoints(str(folder)))
 
 
+@pytest.mark.lengthy
 def test_an_interrupted_run_leaves_no_process_and_finishes_as_if_undisturbed(recipe, environment):
     run = start(recipe, environment)
     wait_for(lambda: logged_steps(recipe) > 50)
