@@ -118,6 +118,9 @@ def test_a_large_file_is_predicted_on_ray_in_its_order(tasks, tmp_path, monkeypa
 def test_only_a_lora_finetune_exports_an_adapter(tasks, tmp_path):
     pfm_flows.export(tasks[0], "finetune.mood", tmp_path, format="peft")
     assert json.loads((tmp_path / "adapter_config.json").read_text())["r"] == 16
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(Mistake, match="already holds other files"):
+        pfm_flows.export(tasks[0], "finetune.mood", tmp_path, format="peft")
     with pytest.raises(Mistake, match="method: lora"):
         pfm_flows.export(tasks[0], "finetune.big", tmp_path, format="peft")
 

@@ -113,7 +113,9 @@ def export_folder(artifact: Artifact, destination: str) -> None:
 def export_adapter(artifact: Artifact, destination: str) -> None:
     if not (files := storage.names(folder := f"{artifact.path}/{ADAPTER}")):
         raise Mistake("Only a finetune with `method: lora`, of a model that `transformers` has, has a PEFT adapter.")
-    if (there := storage.names(destination)) and set(there) != set(files):
+    there = storage.names(destination)
+    differs = (storage.read(f"{destination}/{name}") != storage.read(f"{folder}/{name}") for name in there)
+    if there and (set(there) != set(files) or any(differs)):
         raise Mistake(f"{destination} already holds other files. Choose an empty folder.")
     for name in files:
         storage.copy(f"{folder}/{name}", f"{destination}/{name}")
