@@ -35,11 +35,11 @@ hub-models: install
 	done
 
 # Programs that the slow tests start. Those that need one are skipped without it.
-services: .services/bin/weed
+services: .services/bin/llama-server
 
-.services/bin/weed:
+.services/bin/llama-server:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.services --channel conda-forge \
-		seaweedfs postgresql docker-compose shellcheck
+		seaweedfs postgresql docker-compose shellcheck 'llama.cpp=*=cpu*'
 
 # The reference for ARPA files, which takes a C++ compiler to install. Its test is skipped without it.
 kenlm: install

@@ -46,7 +46,7 @@ def locate(given: str, info: ValidationInfo) -> str:
     return f"{scheme}://{os.path.normpath(rest)}" if is_url else os.path.abspath(path)
 
 
-def _model_name(given: str, info: ValidationInfo) -> str:
+def model_name(given: str, info: ValidationInfo) -> str:
     location = locate(given, info)
     return location if os.path.exists(location) or given.startswith((".", "~")) else given
 
@@ -64,5 +64,5 @@ Listed = BeforeValidator(lambda given: [given] if isinstance(given, str) else gi
 Count = Annotated[int, BeforeValidator(_count), Field(gt=0)]
 Location = Annotated[str, Field(min_length=1), AfterValidator(locate)]
 """A URL, or a path that starts at the `folder` in the validation context."""
-ModelName = Annotated[str, Field(min_length=1), AfterValidator(_model_name)]
+ModelName = Annotated[str, Field(min_length=1), AfterValidator(model_name)]
 """The location of a model's folder, or else its name on the hub."""

@@ -18,7 +18,8 @@ os.environ.pop("PREFECT_API_URL", None)
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["PATH"] += f"{os.pathsep}{Path(__file__).parents[1] / '.services/bin'}"
 os.environ["OMP_NUM_THREADS"] = "1"  # on tiny tensors and a busy machine, threads only wait for each other
-os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # for the processes that tests start
+# For the processes that tests start.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 
 with redirect_stderr(sys.__stderr__):  # or absl closes pytest's stream when Prefect sets up logging
     import absl.logging  # noqa: F401

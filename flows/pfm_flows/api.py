@@ -47,29 +47,34 @@ def status(recipe: Path, *, overrides: Overrides = ()) -> Answer:
 
 
 def export(
-    recipe: Path, stage: str, destination: Path, *, format: str | None = None, overrides: Overrides = ()
+    recipe: Path,
+    stage: str,
+    destination: Path,
+    *,
+    format: str | None = None,
+    quantize: str | None = None,
+    overrides: Overrides = (),
 ) -> None:
     """Write the documents that a data stage kept, or a model's or tokenizer's Hugging Face folder.
 
-    With the `format` `peft`, write a LoRA finetune's adapter alone.
+    The `format` `peft` is a LoRA finetune's adapter alone. `gguf` is a file for llama.cpp, in `f16` or `q8_0`.
     """
+    from pfm_flows.exports import exporter
     from pfm_flows.production import Production
     from pfm_flows.recipe_file import load_recipe
-    from pfm_flows.stages.stage import export_adapter, export_folder
+    from pfm_flows.stages.stage import export_folder
 
-    if format not in (None, "peft"):
-        raise Mistake(f"There is no format '{format}'. Choose peft, or leave it out.")
+    special = exporter(destination := os.fspath(destination), format, quantize)
     alias, _, finetune = stage.partition(".")
     if alias == "production":
-        model = Production.of_recipe(load_recipe(recipe, overrides)).model(finetune)
-        (export_adapter if format else export_folder)(model, os.fspath(destination))
+        (special or export_folder)(Production.of_recipe(load_recipe(recipe, overrides)).model(finetune), destination)
         return
     steps = _pipeline(recipe, overrides).plan()
     if stage not in steps:
         raise Mistake(f"There is no stage '{stage}'. {suggest(stage, [*steps, 'production'])}")
     if not (artifact := steps[stage].artifact):
         raise Mistake(f"{stage} is not up to date: {steps[stage].reason}. Run `pfm run --until {stage}` first.")
-    (export_adapter if format else steps[stage].stage.export)(artifact, os.fspath(destination))
+    (special or steps[stage].stage.export)(artifact, destination)
 
 
 def why(recipe: Path, document: str, *, overrides: Overrides = ()) -> Answer:

@@ -49,13 +49,13 @@ def run_stages(run: Run, session: Session, states: dict[str, Any]) -> "State[Any
 
     @prefect.task(task_run_name="{name}", cache_policy=NO_CACHE, persist_result=False)
     def stage(name: str) -> Any:
-        with view.stage(name):
+        with view.stage(name, lambda: run.steps[name]):
             step = run.settle(name)
         outcome = headline(name, step.report()) if step.artifact else step.reason
         if step.state != "failed":
             prefect.get_run_logger().info("%s (%s): %s", step.state, step.reason, outcome)
             session.terminal.finish(name, step.report(), outcome)
-        if step.state == "ran":
+        if step.state in ("ran", "failed"):
             publish_stage(run.recipe.name, step)
         names = {"cached": "Cached", "pending": "Held"}
         return failed_state(run) if run.error else Completed(name=names.get(step.state, "Completed"), message=outcome)

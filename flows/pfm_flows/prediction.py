@@ -12,6 +12,7 @@ from pfm_core import storage
 from pfm_core.errors import Mistake
 from pfm_core.models import origin
 from pfm_core.models.architecture import Architecture
+from pfm_core.tasks import CHATTING
 from pfm_core.tasks.columns import names_in
 from pfm_core.tasks.evaluation import rows_of
 from pfm_core.tasks.examples import Examples, stream_examples
@@ -31,6 +32,8 @@ Row = dict[str, Any]
 
 def task_for(own: Architecture) -> str:
     by_head = {"labels": "classify" if len(own.labels) > 1 else "regress", "tags": "tag", "spans": "answer-span"}
+    if own.task in CHATTING:
+        return "sft"
     return own.task or by_head.get(own.output, "seq2seq" if own.gives_tokens and own.causal else "classify")
 
 

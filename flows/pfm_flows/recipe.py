@@ -10,7 +10,7 @@ from pfm_core.errors import suggest
 from pfm_core.models.families import FAMILIES
 from pfm_core.settings import Count, Listed, Location, ModelName, Settings
 from pfm_core.tasks import TASKS
-from pfm_core.tasks.settings import Evaluate
+from pfm_core.tasks.settings import Evaluate, TaskFile
 from pfm_core.training.settings import Finetune, Pretrain
 from pfm_flows.conditions import Condition
 from pfm_tokenizers.specials import SPECIALS
@@ -29,6 +29,13 @@ def _receiver(given: SecretStr) -> SecretStr:
     if not re.fullmatch(r"https?://\S+|\$\w+|[a-z0-9-]+/[a-z0-9-]+", given.get_secret_value()):
         raise ValueError("should be a URL, a $VARIABLE that holds one, or a Prefect block such as slack-webhook/team")
     return given
+
+
+def _check_reward(stage: str, settings: TaskFile, models: list[str]) -> None:
+    if (name := settings.reward) and "/" not in name and name not in models:
+        raise ValueError(
+            f"{stage}.reward: no finetune '{name}' comes before it. {suggest(name, models)} A folder is ./{name}"
+        )
 
 
 _Conditions = Annotated[list[Annotated[str, AfterValidator(lambda text: Condition.parse(text).text)]], Listed]
@@ -138,8 +145,10 @@ class Recipe(Settings):
                 raise ValueError(f"finetune.{name}.from: no model '{finetune.origin}' comes before it. {hint}")
             if finetune.teacher in self.finetune.keys() - set(models):
                 raise ValueError(f"finetune.{name}.teacher: '{finetune.teacher}' must come before it")
+            _check_reward(f"finetune.{name}", finetune, models)
             models.append(name)
         for name, evaluation in self.evaluate.items():
+            _check_reward(f"evaluate.{name}", evaluation, models)
             for key, model in {"of": self.subject_of(name), "against": evaluation.against}.items():
                 if model and model not in models:
                     raise ValueError(f"evaluate.{name}.{key}: there is no model '{model}'. {suggest(model, models)}")

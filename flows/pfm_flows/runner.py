@@ -113,7 +113,7 @@ class Run:
         output = step.stage.run(job)
         job.sharing.clear()
         if is_model(step.stage.name) and (records := history.logged_steps(folder)):
-            storage.write(f"{folder}/{plots.LOSS}", plots.loss_curve(records))
+            storage.write(f"{folder}/{plots.CURVES}", plots.curves(records))
         self._check_turn()
         check_lease()
         seconds = time.monotonic() - started

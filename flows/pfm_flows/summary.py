@@ -62,6 +62,14 @@ def interval(ends: Sequence[float] | None) -> str:
     return " to ".join(map(figure, ends or ()))
 
 
+def standing(figures: Mapping[str, Any]) -> str:
+    """Of a training run or its latest step. In reinforcement learning the loss says nothing."""
+    if "kl" not in figures:
+        return f"loss {figures['loss']:.3f}"
+    rise = f" from {figures['first_reward']:.3f}" if "first_reward" in figures else ""
+    return f"reward {figures['reward']:.3f}{rise}, KL {figures['kl']:.2f}, length {figures['length']:.0f}"
+
+
 def headline(name: str, report: Report) -> str:
     """A finished stage's main figures."""
     stats = report["stats"]
@@ -75,7 +83,7 @@ def headline(name: str, report: Report) -> str:
         return scores(stats)
     if "parameters" in stats:
         parts = [f"{amount(stats['parameters'])} {'parameters' if 'loss' in stats else 'n-grams'}"]
-        parts += [f"{amount(stats['tokens'])} tokens"] + [f"loss {stats.get('loss', 0):.3f}"] * ("loss" in stats)
+        parts += [f"{amount(stats['tokens'])} tokens"] + ([standing(stats)] if "loss" in stats else [])
         held_out = [f"{term.replace('_', ' ')} {loss:.3f}" for term, loss in stats.get("held_out", {}).items()]
         held_out += [f"{bits:.3f} bits per byte"] if (bits := stats.get("bits_per_byte")) else []
         if best := stats.get("validation"):

@@ -1,5 +1,6 @@
 """The examples of finetunes and evaluations, as their models will see them."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ from pfm_core.models.architecture import Architecture
 from pfm_core.models.blueprint import Blueprint
 from pfm_core.models.model import Model
 from pfm_core.models.origin import read_tokenizer
-from pfm_core.shards.packing import Reading
+from pfm_core.shards.packing import IGNORE, Reading
 from pfm_core.tasks.adaptation import adapted, templated, trainable
 from pfm_core.tasks.evaluation import check
 from pfm_core.tasks.task import task_of
@@ -26,7 +27,7 @@ def task_examples(pretrain: Stage, done: Inputs, stages: Sequence[str], count: i
         if name != "pretrain":
             stage = Finetune(occasion, name)
             own, tokenizer = described(stage.own.origin)
-            return adapted(own, stage.train, stage.own), templated(own, tokenizer, stage.own)
+            return adapted(own, stage.train, stage.own), templated(own, tokenizer, stage.train, stage.own)
         if isinstance(pretrain, Pretrain):
             return pretrain.course(done).architecture, read_tokenizer(done["tokenizer"].path)
         return Adopt(occasion).sketch(), read_tokenizer(Adopt(occasion).pinned[0])
@@ -56,11 +57,13 @@ def task_examples(pretrain: Stage, done: Inputs, stages: Sequence[str], count: i
 
 
 def _spelt(model: Model, reading: Reading) -> dict[str, str]:
-    """A task's head scores no tokens. A decoder's ids lack the last target."""
+    """A task's head scores no tokens. A decoder's ids lack the last target. The turns between replies are in `⟧ ⟦`."""
     scored = () if model.architecture.labels else reading.targets
-    given = reading.source or reading.ids[: len(reading.ids) - max(0, len(scored) - 1)]
-    text = model.decode(given)
-    return {
-        "input": text,
-        "scored": model.decode(scored) if reading.source else model.decode([*given, *scored])[len(text) :],
-    }
+    if reading.source:
+        return {"input": model.decode(reading.source), "scored": model.decode(scored)}
+    ids = [*reading.ids, *scored[-1:]]
+    marks = [False] * (len(ids) - len(scored)) + [target != IGNORE for target in scored]
+    ends = itertools.accumulate(len(list(run)) for _, run in itertools.groupby(marks))
+    texts = ["", *(model.decode(ids[:end]) for end in ends)]
+    given, *rest = (text[len(before) :] for before, text in itertools.pairwise(texts))
+    return {"input": given, "scored": "".join(f"⟧{part}⟦" if n % 2 else part for n, part in enumerate(rest))}

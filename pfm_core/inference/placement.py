@@ -1,11 +1,14 @@
 """Make a model ready to be run, and no longer trained, on this machine."""
 
 import platform
+from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from pfm_core.devices import keep_freed_memory
+from pfm_core.models.blueprint import Blueprint
 from pfm_core.models.folder import load_model
 from pfm_core.models.head import Head
 from pfm_core.models.model import Model
@@ -13,6 +16,15 @@ from pfm_core.models.model import Model
 
 def on_device(name: str) -> Model:
     return for_inference(load_model(name))
+
+
+def frozen(blueprint: Blueprint, dtype: torch.dtype) -> Model:
+    """A copy that computes in the type in which its original trains."""
+    new = Blueprint.new(blueprint.model.architecture, blueprint.model.tokenizer, 0)
+    model = replace(new, weights=lambda name: blueprint.weights(name).to(dtype)).build()
+    if dtype != torch.float32:  # the chances stay, and the logits lie near 0, where they are rounded least
+        model.head.weight = nn.Parameter(model.head.weight - model.head.weight.mean(0))
+    return for_inference(model)
 
 
 def for_inference(model: Model) -> Model:
@@ -35,9 +47,11 @@ def _repack(layer: nn.Linear) -> None:
     """
     weight, bias = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), None), layer.bias
 
-    def forward(x: Tensor) -> Tensor:
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-        return product
+    def forward(x: Tensor, targets: Tensor | None = None, each: bool = False) -> Tensor:
+        if targets is not None:
+            return Head.forward(cast(Head, layer), x, targets, each)
+        return cast(Tensor, torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], ""))
 
     layer.forward = forward  # type: ignore[assignment, method-assign]
-    del layer.weight
+    if not isinstance(layer, Head):
+        del layer.weight

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from pfm_core.inference.prefixes import walk
-from pfm_core.models.attention import Layout, Masked
+from pfm_core.models.attention import Layout
 from pfm_core.models.cache import KVCache
 from pfm_core.models.encoder_decoder import EncoderDecoder
+from pfm_core.models.kernels import Masked
 from pfm_core.models.model import Model
 from pfm_core.models.shallow import Counted
 from pfm_core.models.transformer import Transformer
@@ -28,7 +29,7 @@ class Reader:
     @staticmethod
     def of(model: Model, prompts: Sequence[Sequence[int]], budget: int) -> "Reader":
         """For up to `budget` new tokens."""
-        kinds = {EncoderDecoder: _Translating, Transformer: _Caching, Counted: _Counting}
+        kinds = {EncoderDecoder: Translating, Transformer: _Caching, Counted: _Counting}
         return kinds.get(type(model), Reader)(model, prompts, budget)
 
     def __call__(self, written: Written) -> Tensor:
@@ -83,24 +84,23 @@ class _Caching(Reader):
         return torch.stack([lasts[row] for row in range(len(texts))])
 
     def _step(self, written: Written) -> Tensor:
-        if len(written) <= 0.75 * len(
-            self.rows
-        ):  # dropping rows copies the cache, so the finished ones idle until here
-            self._keep([row for row, index in enumerate(self.rows) if index in written])
-        states = self._read([written.get(index, [0])[-1] for index in self.rows])
+        # Dropping rows copies the cache, so the finished ones idle for a while.
+        if len(written) <= 0.75 * len(self.rows):
+            self.keep([row for row, index in enumerate(self.rows) if index in written])
+        states = self.read([written.get(index, [0])[-1] for index in self.rows])
         return states[[row for row, index in enumerate(self.rows) if index in written]]
 
-    def _keep(self, rows: list[int]) -> None:
+    def keep(self, rows: list[int]) -> None:
         self.rows = [self.rows[row] for row in rows]
         self.cache.keep_rows(rows)
 
-    def _read(self, ids: list[int]) -> Tensor:
+    def read(self, ids: list[int]) -> Tensor:
         positions = self.cache.positions[:, self.cache.length, None].clip(max=self.model.architecture.context - 1)
         tokens = self.model.tensor(np.array(ids)[:, None])
         return self.model.states(tokens, torch.from_numpy(positions), self.cache, across=self.across)[:, 0]
 
 
-class _Translating(_Caching):
+class Translating(_Caching):
     """The prompts go to an encoder."""
 
     model: EncoderDecoder
@@ -114,9 +114,9 @@ class _Translating(_Caching):
         source.ids[is_text] = np.concatenate([self.prompts[index] for index in written])
         starts = Rows.of(np.full((len(written), 1), self.model.start_id))
         self.across = self.model.across(replace(source, starts=source.starts | ~is_text), starts, self.cache)
-        return self._read(starts.ids[:, 0].tolist())
+        return self.read(starts.ids[:, 0].tolist())
 
-    def _keep(self, rows: list[int]) -> None:
-        super()._keep(rows)
+    def keep(self, rows: list[int]) -> None:
+        super().keep(rows)
         assert self.across and isinstance(self.across.attend, Masked)
         self.across = replace(self.across, attend=Masked(self.across.attend.mask[rows]))

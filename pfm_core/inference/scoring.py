@@ -1,5 +1,6 @@
 """Run a model over many texts, packed and in batches."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -11,7 +12,7 @@ from pfm_core.inference.prefixes import walk
 from pfm_core.models.model import Model
 from pfm_core.models.shallow import Counted
 from pfm_core.models.transformer import Transformer
-from pfm_core.shards.packing import Array, Reading, Rows, pack
+from pfm_core.shards.packing import Array, Reading, Rows, in_line, pack
 
 Progress = Callable[[int, int], None]  # told how much is done, and of how much
 
@@ -76,6 +77,29 @@ def likelihoods(
             progress(done := done + len(chosen), len(readings))
 
     return _by_reading(readings, shared(model) if alike and readings and type(model) is Transformer else packed())
+
+
+@torch.no_grad()
+def token_scores(
+    model: Model,
+    groups: Sequence[Sequence[Reading]],
+    progress: Progress = quietly,
+    more: Callable[[Tensor], Tensor] | None = None,
+) -> list[Array]:
+    """For each reading, [targets, 1]: their log-probabilities. Beside those, any `more` columns made from the states.
+
+    A plain decoder reads the prompt of a group's readings once.
+    """
+    found, done = list[Array](), 0
+    sizes = np.cumsum([sum(map(len, group)) for group in groups]) // batch_tokens(model)
+    for _, numbered in itertools.groupby(enumerate(groups), lambda each: sizes[each[0]]):
+        rows = in_line(some := [group for _, group in numbered])
+        states, targets = model.scored(rows)
+        columns = [model.head(states, targets, each=True)[:, None], *([more(states).float()] if more else [])]
+        bounds = np.cumsum([reading.scored for group in some for reading in group])
+        found += np.split(torch.cat(columns, 1).cpu().numpy(), bounds[:-1])
+        progress(done := done + len(some), len(groups))
+    return found
 
 
 def _log_chances(model: Model, states: Tensor, which: Array, targets: Tensor) -> Array:

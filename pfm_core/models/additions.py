@@ -44,7 +44,7 @@ class Scaled(Head):
             super().__init__(layer.in_features, layer.out_features)
         self.weight, self.bias, self.centre, self.spread = layer.weight, layer.bias, centre, spread
 
-    def forward(self, states: Tensor, targets: Tensor | None = None) -> Tensor:
+    def forward(self, states: Tensor, targets: Tensor | None = None, each: bool = False) -> Tensor:
         return super().forward(states).float() * self.spread + self.centre
 
 

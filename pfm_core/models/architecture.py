@@ -107,6 +107,11 @@ class Architecture:
         return self.causal and self.attends and not self.encoder_layers
 
     @property
+    def is_plain_decoder(self) -> bool:
+        """Whether it can read a line of documents that branch, and so hold conversations."""
+        return self.is_decoder and self.network == "transformer"
+
+    @property
     def is_neural(self) -> bool:
         """Whether the trainer pretrains it. The others have a way of their own in `pfm_core.counting`."""
         return self.network not in ("vectors", "ngram")

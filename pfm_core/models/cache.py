@@ -54,6 +54,11 @@ class KVCache:
             for layer in tensors:
                 tensors[layer] = tensors[layer][:, rows]
 
+    def follow(self, parents: Tensor) -> None:
+        """Give each row the tokens of its parent row, which has the same source."""
+        for stored in self._layers.values():
+            stored[..., : self.length, :] = stored[:, parents, :, : self.length]
+
     def _room(self, layer: nn.Module, like: Tensor) -> Tensor:
         if layer not in self._layers:
             self._layers[layer] = like.new_zeros(2, len(self.ends), like.shape[1], self.capacity, like.shape[3])

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from pfm_core.models.architecture import Architecture
-from pfm_core.models.attention import Layout, Masked
+from pfm_core.models.attention import Layout
 from pfm_core.models.cache import KVCache
 from pfm_core.models.families import FAMILIES
+from pfm_core.models.kernels import Masked
 from pfm_core.models.transformer import Transformer
 from pfm_core.shards.packing import Rows
 from pfm_tokenizers import Tokenizer

@@ -98,11 +98,10 @@ def describe(folder: str, architecture: Architecture, tokenizer: "Tokenizer") ->
     config = {f"{role}_token_id": getattr(tokenizer, f"{role}_id") for role in ("bos", "eos", "pad")}
     if architecture.encoder_layers:
         config["decoder_start_token_id"] = family.decoder_start(tokenizer)
-    more = dict[str, Any]()
+    writing = {"eos_token_id": tokenizer.stop_ids} if tokenizer.config.get("chat_template") else {}
     if tokenizer.text_size < tokenizer.vocab_size:  # a soft prompt's tokens are only for reading
-        more["generation_config.json"] = config | {
-            "suppress_tokens": list(range(tokenizer.text_size, tokenizer.vocab_size))
-        }
+        writing["suppress_tokens"] = list(range(tokenizer.text_size, tokenizer.vocab_size))
+    more: dict[str, Any] = {"generation_config.json": config | writing} if writing else {}
     more["config.json"] = family.write_config(architecture) | config | {"dtype": "float32", "pfm_format": FORMAT}
     # config.json comes last, as it makes the folder a model.
     written = {name: json.dumps(content, indent=2).encode() for name, content in more.items()}

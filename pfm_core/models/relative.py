@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from pfm_core.devices import send
 from pfm_core.models.architecture import Architecture
-from pfm_core.models.attention import Attention, Masked, distances, unseen
+from pfm_core.models.attention import Attention
+from pfm_core.models.kernels import Masked, distances, unseen
 from pfm_core.models.layers import Block
 from pfm_core.models.model import Model
 from pfm_core.shards.packing import IGNORE, Rows

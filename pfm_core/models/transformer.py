@@ -42,6 +42,7 @@ class Transformer(Model):
         cache: KVCache | None = None,
         segments: Tensor | None = None,
         across: Layout | None = None,
+        in_line: bool = False,
     ) -> Tensor:
         own, x = self.architecture, self.embedding(ids)
         if self.position_embedding:
@@ -51,7 +52,7 @@ class Transformer(Model):
         x = self.projection(self.embedding_norm(x))
 
         kinds = list(map(own.is_local, range(own.layers)))
-        layouts = {local: Layout.of(x, positions, own, cache, local) for local in set(kinds)}
+        layouts = {local: Layout.of(x, positions, own, cache, local, in_line) for local in set(kinds)}
         if self.position_bias:
             seen = ids.shape[1] + (cache.length if cache else 0)
             # Each distance is looked up once. A query's row is a stretch of them.
@@ -68,7 +69,8 @@ class Transformer(Model):
 
     def read(self, rows: Rows) -> Tensor:
         segments = self.tensor(rows.extras["segments"]) if "segments" in rows.extras else None
-        return self.states(self.tensor(rows.ids), torch.from_numpy(rows.positions()), segments=segments).flatten(0, 1)
+        ids, positions = self.tensor(rows.ids), torch.from_numpy(rows.positions())
+        return self.states(ids, positions, segments=segments, in_line=rows.is_line).flatten(0, 1)
 
 
 def _buckets(distance: Tensor, causal: bool) -> Tensor:

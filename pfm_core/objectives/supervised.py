@@ -1,7 +1,6 @@
 """The loss on a task's examples, with GPT-1's auxiliary loss and a teacher's advice if they are asked for."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,13 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pfm_core.devices import send
-from pfm_core.models.additions import Scaled, folded
-from pfm_core.models.blueprint import Blueprint, Weights
+from pfm_core.models.additions import Scaled
 from pfm_core.models.head import Head
 from pfm_core.models.model import Model
-from pfm_core.objectives.objective import Objective
 from pfm_core.objectives.prediction import given
-from pfm_core.shards.packing import IGNORE, Array, Rows, pack
+from pfm_core.objectives.tuning import Tuning
+from pfm_core.shards.packing import IGNORE, Array, Rows, in_line, pack
 from pfm_core.tasks.task import Lesson, readings_of
 
 TEMPERATURE = 2  # of distillation (Hinton et al., 2015)
@@ -35,33 +33,20 @@ class Batch:
     following: Array  # like the rows: each token's successor, if it counts for the auxiliary loss
 
 
-class Supervised(Objective[Batch]):
-    """The series is epoch after epoch of the examples, each in its own order."""
-
+class Supervised(Tuning[Batch]):
     def __init__(
         self, model: Model, lessons: Sequence[Lesson], seed: int, lm_weight: float, lm_head: Head | None
     ) -> None:
         """`lm_head` is for the auxiliary loss of a model that has another head."""
-        self.lengths = np.array([sum(map(len, lesson.readings)) for lesson in lessons])
-        super().__init__(model, int(self.lengths.max()))
-        self.lessons, self.seed, self.lm_weight, self.lm_head = lessons, seed, lm_weight, lm_head
+        super().__init__(model, lessons, seed)
+        self.lm_weight, self.lm_head = lm_weight, lm_head
         self.distils = any(lesson.advice is not None for lesson in lessons)
-        self._epoch: Callable[[int], tuple[Array, Array]] = functools.lru_cache(2)(self._shuffle)
-
-    def _shuffle(self, epoch: int) -> tuple[Array, Array]:
-        """An epoch's order, and the tokens before each place in it."""
-        order = np.random.default_rng([self.seed, epoch]).permutation(len(self.lessons))
-        return order, np.concatenate([[0], self.lengths[order].cumsum()])
-
-    def tokens_before(self, place: int) -> int:
-        epoch, place = divmod(place, len(self.lessons))
-        before = self._epoch(epoch)[1]
-        return int(epoch * before[-1] + before[place])
 
     def prepare(self, places: Sequence[int]) -> Batch:
-        count = len(self.lessons)
-        lessons = [self.lessons[self._epoch(place // count)[0][place % count]] for place in places]
-        rows, answers, advice = pack(readings_of(lessons)), list[Array](), dict[int, Array]()
+        lessons = [self.lessons[index] for index in self.indices(places)]
+        lined_up = self.model.architecture.is_plain_decoder and not self.lm_weight
+        rows = in_line([each.readings for each in lessons]) if lined_up else pack(readings_of(lessons))
+        answers, advice = list[Array](), dict[int, Array]()
         for lesson in lessons if self.model.architecture.labels else ():
             advice |= enumerate(() if lesson.advice is None else lesson.advice, len(answers))
             answers += list(lesson.answers)
@@ -101,7 +86,7 @@ class Supervised(Objective[Batch]):
         own = self.model.architecture
         if own.output == "spans":
             return self._in_rows(logits, [len(each.ids) for each in readings_of(lessons)]).mT.flatten(0, 1)
-        if own.task == "choice":
+        if own.task in ("choice", "reward"):
             return self._in_rows(logits, [len(lesson.readings) for lesson in lessons])[..., 0]
         return logits.view(-1, 2, len(own.labels)).mean(1) if own.both_orders else logits
 
@@ -123,6 +108,3 @@ class Supervised(Objective[Batch]):
             targets = targets.sigmoid() if multi_label else targets.softmax(-1)
         loss = F.binary_cross_entropy_with_logits if multi_label else F.cross_entropy
         return loss(logits, targets, reduction="sum") * (TEMPERATURE**2 if advice else 1)
-
-    def exported(self, weights: Weights) -> Blueprint:
-        return folded(self.model, super().exported(weights).weights)

@@ -27,14 +27,25 @@ class Rows:
         """A document in each row, and no targets."""
         return Rows(ids, np.broadcast_to(np.arange(ids.shape[1]) == 0, ids.shape), np.full(ids.shape, IGNORE))
 
+    @property
+    def is_line(self) -> bool:
+        """Whether it is from `in_line`."""
+        return "positions" in self.extras
+
     def positions(self) -> Array:
         """Each token's place in its document. A document that runs over from another row begins anew."""
+        if self.is_line:
+            return self.extras["positions"]
         column = np.arange(self.ids.shape[1])
         return np.asarray(column - np.maximum.accumulate(np.where(self.starts, column, 0), axis=1))
 
+    def scored_owners(self) -> Array:
+        """For rows from `pack` or `in_line`: the reading of each scored position."""
+        return np.asarray(self.extras["owners"][self.targets != IGNORE])
+
     def in_order(self) -> Array:
-        """For rows from `pack`: what sorts the scored positions by their readings."""
-        return np.argsort(self.extras["owners"][self.targets != IGNORE], kind="stable")
+        """What sorts the scored positions by their readings."""
+        return np.argsort(self.scored_owners(), kind="stable")
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +84,23 @@ def pack(readings: Sequence[Reading]) -> Rows:
     return replace(
         rows, source=_laid_out([Reading(each.source) for each in readings], places[:, ::2], (count, widths[1]))
     )
+
+
+def in_line(groups: Sequence[Sequence[Reading]]) -> Rows:
+    """One row without padding, for a decoder. What a group's readings begin with alike, up to a target, stands once.
+
+    After the first of them, the positions step back to where the next one branches off.
+    """
+    branches, positions = list[Reading](), list[Array]()
+    for group in groups:
+        shared = min(len(each.ids) - max(1, len(each.targets)) for each in group) if group[1:] else 0
+        shared = int(np.append(np.ptp([each.ids[:shared] for each in group], axis=0), 1).nonzero()[0][0])
+        for each, start in zip(group, [0, *[shared] * len(group)], strict=False):
+            branches.append(Reading(each.ids[start:], each.targets))
+            positions.append(np.arange(start, len(each.ids)))
+    starts, line = np.cumsum([0, *map(len, branches)]), np.concatenate(positions or [np.arange(1)])
+    rows = _laid_out(branches, np.stack([0 * starts, starts], 1), (1, len(line)))
+    return replace(rows, extras={**rows.extras, "positions": line[None]})
 
 
 def _laid_out(readings: Sequence[Reading], places: Array, shape: tuple[int, int]) -> Rows:

@@ -4,10 +4,10 @@ This table is all that a recipe needs of them, so it loads without numpy or torc
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from pfm_core.tasks import columns
+from pfm_core.tasks import columns, conversations
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,31 @@ class Kind:
     optional: tuple[str, ...] = ()  # roles
     options: tuple[str, ...] = ()  # the settings that only some tasks have
     trains: bool = False
+    usual: Mapping[str, conversations.Usual] = field(default_factory=dict)  # by role
 
+
+ONLINE = ("ppo", "grpo")  # whose examples the model writes as it trains
+CHATTING = ("sft", "dpo", *ONLINE)  # which leave a model that replies
 
 _TEXT = {"text": columns.text}
 _PAIR = {**_TEXT, "text_pair": columns.text}
 _SHOTS, _WRITING = ("shots", "shots_from"), ("max_tokens", "stop")
+_CHAT = {"system": columns.text, "prompt": conversations.prompt}
+_ASKED = {"prompt": conversations.USUAL_CONVERSATION}
+_REWARDED = (*_WRITING, "temperature", "reward", "extract")
+_HABITS = ("length", "stopped")
+
+
+def _pairs(task: str, *options: str) -> Kind:
+    roles = {**_CHAT, "chosen": conversations.reply, "rejected": conversations.reply}
+    usual = {"prompt": conversations.USUAL_PROMPT}
+    return Kind(task, roles, None, ("accuracy", "loss"), tuple(_CHAT), ("max_length", *options), True, usual)
+
+
+def _rewarded(task: str, metrics: tuple[str, ...], *options: str, trains: bool = True) -> Kind:
+    roles, optional = {**_CHAT, "answer": columns.references}, ("system", "answer")
+    return Kind(task, roles, "answer", (*metrics, *_HABITS), optional, (*_REWARDED, *options), trains, _ASKED)
+
 
 TASKS = {
     "classify": Kind(
@@ -73,16 +93,30 @@ TASKS = {
         {**_TEXT, "target": columns.references},
         "target",
         ("rouge1", "rouge2", "rougeL", "bleu", "exact_match"),
-        options=(*_WRITING, "lm_loss"),
+        options=(*_WRITING, "beams", "lm_loss"),
         trains=True,
     ),
+    "sft": Kind(
+        "sft:Sft",
+        {**_CHAT, "completion": conversations.reply},
+        "completion",
+        ("loss", "perplexity", *_HABITS),
+        optional=("system", "completion"),
+        options=(*_WRITING, "temperature", "max_length"),
+        trains=True,
+        usual={**_ASKED, "completion": conversations.USUAL_REPLY},
+    ),
+    "reward": _pairs("preferences:Reward"),
+    "dpo": _pairs("preferences:Dpo", "beta"),
+    **{name: _rewarded("rewarded:Rewarded", ("reward",), "beta", "updates", "max_kl", "samples") for name in ONLINE},
+    "win-rate": _rewarded("rewarded:WinRate", ("win_rate", "reward", "rival_reward"), trains=False),
     "generate": Kind(
         "generate:Generate",
         {"prompt": columns.text, "answer": columns.references, "reasoning": columns.text},
         "answer",
         ("accuracy",),
         optional=("reasoning",),
-        options=(*_SHOTS, *_WRITING, "extract", "samples", "temperature"),
+        options=(*_SHOTS, *_WRITING, "extract", "samples", "temperature", "chat"),
     ),
     "last-word": Kind("likelihood:LastWord", _TEXT, None, ("accuracy", "perplexity"), options=_SHOTS),
     "minimal-pairs": Kind("likelihood:MinimalPairs", dict.fromkeys(("good", "bad"), columns.text), None, ("accuracy",)),

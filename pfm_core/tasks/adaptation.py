@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 from pfm_core.errors import Mistake, suggest
 from pfm_core.models.architecture import Architecture
+from pfm_core.tasks import CHATTING
+from pfm_core.tasks.dialogue import Conversational
 from pfm_core.tasks.examples import Examples
 from pfm_core.tasks.labels import outputs_of
 from pfm_core.tasks.layouts import LAYOUTS
@@ -41,11 +43,14 @@ def adapted(own: Architecture, train: Examples, settings: Finetune) -> Architect
     return new
 
 
-def templated(own: Architecture, tokenizer: "Tokenizer", settings: Finetune) -> "Tokenizer":
-    """Given the model that the finetuning starts from. A decoder that has had a task has its delimiters."""
+def templated(own: Architecture, tokenizer: "Tokenizer", train: Examples, settings: Finetune) -> "Tokenizer":
+    """Given the model that the finetuning starts from. A decoder gets the template that its task needs."""
+    from pfm_tokenizers.chat import with_template
     from pfm_tokenizers.templates import with_delimiters, with_prompt
 
-    if own.is_decoder and not (own.task or own.labels):
+    if isinstance(task := trainable(settings), Conversational):
+        return with_template(tokenizer, task.needs_turns(train)) if own.is_plain_decoder else tokenizer
+    if own.is_decoder and (own.task in (*CHATTING, "reward") or not (own.task or own.labels)):
         tokenizer = with_delimiters(tokenizer)
     return with_prompt(tokenizer, settings.prompt_tokens) if settings.method == "prompt" else tokenizer
 

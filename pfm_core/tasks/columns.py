@@ -72,14 +72,14 @@ def label(value: Any) -> str | list[str]:
         for key in (key for key, flag in flags.items() if flag not in _FLAGS):
             raise ValueError(f"holds '{flags[key]:.40}' under '{key}', where 0 or 1 belongs")
         return [key for key, flag in flags.items() if _FLAGS[flag]]
-    if isinstance(value := _listed(value), list):
+    if isinstance(value := listed(value), list):
         return list(map(name, value))
     return re.sub(r"^(-?\d+)\.0$", r"\1", text(value).strip())  # as a column of floats is saved
 
 
 def choices(value: Any) -> list[str]:
     """A table's last cells may be empty, for a question with fewer."""
-    found = list(map(text, _members(_listed(value))))
+    found = list(map(text, _members(listed(value))))
     while found and not found[-1].strip():
         found.pop()
     if len(found) < 2 or not all(map(str.strip, found)):
@@ -89,7 +89,7 @@ def choices(value: Any) -> list[str]:
 
 def words(value: Any) -> list[str]:
     """A list, or a text with spaces between them."""
-    if not (found := list(map(text, value)) if isinstance(value := _listed(value), list) else text(value).split()):
+    if not (found := list(map(text, value)) if isinstance(value := listed(value), list) else text(value).split()):
         raise ValueError("are empty")
     return found
 
@@ -115,7 +115,7 @@ def _members(value: Any) -> list[Any]:
     return list(value.values()) if isinstance(value, Several) else value if isinstance(value, list) else [value]
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     """A cell of a table holds a list as JSON, or as pandas writes it."""
     for parse in (json.loads, ast.literal_eval) if isinstance(value, str) and value[:1] + value[-1:] == "[]" else ():
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

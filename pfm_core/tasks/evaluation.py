@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pfm_core.errors import Mistake
 from pfm_core.models.architecture import Architecture
 from pfm_core.models.origin import read_architecture
 from pfm_core.tasks.examples import Examples, read_examples
 from pfm_core.tasks.metrics import Metric, paired
-from pfm_core.tasks.settings import Evaluate, TaskFile
+from pfm_core.tasks.settings import Asking, Evaluate, TaskFile
 from pfm_core.tasks.task import Prediction, Task, column, task_of
 
 if TYPE_CHECKING:
@@ -27,6 +28,13 @@ def check(own: Architecture, examples: Examples, settings: TaskFile) -> None:
     """Raises a `Mistake` if such a model cannot be scored on those examples."""
     (task := task_of(settings)).refuse(own)
     task.answers(own, examples)
+
+
+def check_judge(own: Architecture) -> None:
+    try:
+        task_of(Asking(task="reward")).refuse(own)
+    except Mistake as error:
+        raise Mistake(f"reward: {error}") from None
 
 
 def predict(model: str, examples: Examples, settings: TaskFile, progress: "Progress | None" = None) -> list[Prediction]:
@@ -83,11 +91,12 @@ def rows_of(task: Task, examples: Examples, predictions: Sequence[Prediction]) -
 
 
 def evaluate(models: Sequence[str], settings: Evaluate, progress: "Progress | None" = None) -> list[Result]:
-    """Each model's result, in this process."""
+    """Each model's result, in this process. A rival has none of its own."""
     examples, architectures = posed_examples(settings), list(map(read_architecture, models))
     for own in architectures:
         check(own, examples, settings)
-    return [
-        Result(task_of(settings), own, examples, predict(model, examples, settings, progress))
-        for model, own in zip(models, architectures, strict=True)
-    ]
+    if settings.reward and not settings.reward_function:
+        check_judge(read_architecture(settings.reward))
+    task, each = task_of(settings), [predict(model, examples, settings, progress) for model in models]
+    each = [task.versus(*each)] if task.rival else each
+    return [Result(task, own, examples, predictions) for own, predictions in zip(architectures, each, strict=False)]

@@ -7,7 +7,7 @@ from typing import Any
 
 from pfm_core import storage
 from pfm_core.errors import Mistake
-from pfm_core.fields import key_of
+from pfm_core.fields import lookup
 from pfm_core.files import one_file
 from pfm_core.tasks import TASKS, records
 from pfm_core.tasks.columns import Column, find, names_in
@@ -22,6 +22,7 @@ class Examples:
     file: str
     lines: list[int | str]
     columns: dict[str, list[Any]]
+    answered: bool = True  # whether answers were looked for
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -38,7 +39,7 @@ class Examples:
 
     def take(self, indices: Sequence[int]) -> "Examples":
         columns = {role: [column[index] for index in indices] for role, column in self.columns.items()}
-        return Examples(self.file, [self.lines[index] for index in indices], columns)
+        return replace(self, lines=[self.lines[index] for index in indices], columns=columns)
 
     def having(self, **columns: list[Any]) -> "Examples":
         return replace(self, columns=self.columns | columns)
@@ -65,29 +66,41 @@ def stream_examples(url: str, settings: TaskFile, answered: bool, size: int | No
     """`size` at a time."""
     kind, layout = TASKS[settings.task], records.layout_of(one_file(url), settings)
     columns = _columns(settings, layout)
-    wanted = {role: columns.get(role, role) for role in kind.roles if answered or role != kind.answer}
+    with_answers = answered and not settings.reward
+    wanted = {role: columns.get(role, role) for role in kind.roles if with_answers or role != kind.answer}
     optional = set(kind.optional) - columns.keys()
-    names = [name for role, column in wanted.items() if role not in optional for name in names_in(column)]
+    usual = {role: each for role, each in kind.usual.items() if role not in columns}
+    headed = wanted | {role: " or ".join(each.names) for role, each in usual.items()}
+    names = [name for role, column in headed.items() if role not in optional for name in names_in(column)]
+
+    def cell(record: dict[str, Any], role: str) -> Any:
+        if role not in usual and role not in optional:
+            return kind.roles[role](find(record, wanted[role]))
+        value = usual[role].find(record) if role in usual else lookup(record, role, None)
+        if value is None and role not in optional:
+            raise KeyError(headed[role])
+        return None if value is None else kind.roles[role](value)
 
     def example(line: int | str, record: dict[str, Any]) -> Iterator[Any]:
-        for role, column in wanted.items():
+        for role in wanted:
             try:
-                absent = role in optional and record.get(key_of(record, role) or role) is None
-                yield None if absent else kind.roles[role](find(record, column))
+                yield cell(record, role)
             except KeyError as error:
                 found = f"columns found: {', '.join(map(str, record)):.200}"
                 raise Mistake(f"{url}:{line}: no column '{error.args[0]}' ({found}). Set `columns`.") from None
             except ValueError as error:
                 raise Mistake(f"{url}:{line}: the {role} {error}.") from None
-        yield None if (name := record.get(key_of(record, "id") or "id")) is None else str(name)
+        yield None if (name := lookup(record, "id", None)) is None else str(name)
+        yield record if settings.reward_function else None
 
     rows = ((line, *example(line, record)) for line, record in records.of_file(one_file(url), settings, layout, names))
     if not (batch := list(itertools.islice(rows, size))):
         raise Mistake(f"{url} holds no examples.")
     while batch:
         lines, *values = map(list, zip(*batch, strict=True))
-        found = zip([*wanted, "id"], values, strict=True)
-        yield Examples(url, lines, {role: each for role, each in found if role not in (*optional, "id") or any(each)})
+        found = zip([*wanted, "id", "record"], values, strict=True)
+        kept = {role: each for role, each in found if role in wanted.keys() - optional or any(each)}
+        yield Examples(url, lines, kept, answered)
         batch = list(itertools.islice(rows, size))
 
 
@@ -111,6 +124,8 @@ def columns_by_name(settings: TaskFile) -> dict[str, Column]:
 def _columns(settings: TaskFile, layout: Layout) -> dict[str, Column]:
     """Two columns for a text that can be a pair are one."""
     columns = {**layout.columns, **settings.columns}
+    if "messages" in columns:
+        columns["prompt"] = columns.pop("messages")
     both, takes_pair = columns.get("text"), "text_pair" in TASKS[settings.task].roles.keys() - settings.columns
     if takes_pair and isinstance(both, list) and len(both) == 2:
         columns |= {"text": both[0], "text_pair": both[1]}
@@ -137,4 +152,4 @@ def _with_answers(examples: Examples, url: str, settings: TaskFile) -> Examples:
             raise Mistake(f"{url}:{line}: the {kind.answer} {error}.") from None
     if len(answers) != len(examples):
         raise Mistake(f"{url} has {len(answers):,} answers, but {examples.file} has {len(examples):,} examples.")
-    return examples.having(**{kind.answer: answers})
+    return replace(examples.having(**{kind.answer: answers}), answered=True)

@@ -54,6 +54,8 @@ class Seq2Seq(Trainable):
     def refuse(self, own: Architecture) -> None:
         super().refuse(own)
         refuse_counts(own)
+        if (self.settings.beams or 1) > 1 and not own.encoder_layers:
+            raise Mistake(f"`beams` is for encoder-decoders, and this {own.family} is {own.description}.")
 
     def adapt(self, own: Architecture, train: Examples) -> Architecture:
         self.refuse(own)
@@ -92,7 +94,8 @@ class Seq2Seq(Trainable):
 
         lessons, stop = self.lessons(model, examples), self.settings.stop
         prompts = [lesson.readings[0].ids for lesson in lessons]
-        written = sample(model, prompts, Sampling(budget(model.architecture, self.settings), stop=stop), progress)
+        sampling = Sampling(budget(model.architecture, self.settings), stop=stop, beams=self.settings.beams or 1)
+        written = sample(model, prompts, sampling, progress)
         return [
             {"prediction": text_of(model, prompt, new, stop).strip(), "truncated": lesson.truncated}
             for lesson, prompt, new in zip(lessons, prompts, written, strict=True)

@@ -41,6 +41,7 @@ class Lesson:
 class Task(ABC):
     outputs: Collection[str]  # of the models that it scores
     advice = ""  # for any other model
+    rival = False  # whether the model in `against` is part of its scores
 
     def __init__(self, settings: Asking) -> None:
         self.settings, self.kind = settings, TASKS[settings.task]
@@ -57,6 +58,10 @@ class Task(ABC):
         """Raises a `Mistake` unless such a model can be scored."""
         if own.output not in self.outputs:
             raise Mistake(f"This {own.family} is {own.description}. {self.advice}")
+
+    def versus(self, ours: list[Prediction], theirs: list[Prediction]) -> list[Prediction]:
+        """For a task with a `rival`: the predictions to measure, given both models'."""
+        raise NotImplementedError
 
     def answers(self, own: Architecture, examples: Examples) -> list[Any]:
         """What the model should predict. Raises a `Mistake` if it cannot."""
@@ -100,6 +105,10 @@ class Trainable(Task):
     def solved(self, model: "Model", examples: Examples) -> list[Lesson]:
         """With their answers, and with the advice in the column `teacher`, which holds a teacher's predictions."""
 
+    def kin(self, examples: Examples) -> Sequence[Any]:
+        """Examples with equal values here are held out together, or trained on together."""
+        return range(len(examples))
+
     def answer_of(self, prediction: Prediction) -> Any:
         """What makes an example of a prediction."""
         return prediction["prediction"]
@@ -107,7 +116,7 @@ class Trainable(Task):
 
 def task_of(settings: TaskFile) -> Task:
     if not isinstance(settings, Asking):
-        settings = Asking(task=settings.task, multi_label=settings.multi_label)
+        settings = Asking.model_construct(**{name: getattr(settings, name) for name in TaskFile.model_fields})
     task: Task = pkgutil.resolve_name(f"{__package__}.{TASKS[settings.task].task}")(settings)
     return task
 

@@ -10,6 +10,7 @@ from pfm_core.errors import Mistake
 from pfm_core.models.architecture import Architecture
 from pfm_core.models.settings import SIZES, nominal_parameters
 from pfm_core.objectives.settings import Objective
+from pfm_core.tasks import CHATTING, ONLINE
 from pfm_core.training.schedule import Schedule
 from pfm_core.training.settings import Finetune, Pretrain, Training
 
@@ -20,6 +21,7 @@ TOKENS_PER_PARAMETER = 20  # Hoffmann et al., 2022
 MAX_EPOCHS = 4  # repeated data is nearly as good as new up to here (Muennighoff et al., 2023)
 COUNTING_CONTEXT = 1024
 _CONTINUED_RATE = 0.25  # of the rate that the model was made with
+_VALUE_STEP = 0.3  # the most by which a step moves the output of PPO's value head
 _TUNED_WIDTH = 128  # at which the rates below are given
 
 BySource = Mapping[str, float]
@@ -204,30 +206,53 @@ def validation_examples(settings: Finetune, examples: int) -> int:
     """How many of the training examples to set aside."""
     if isinstance(settings.validation, float):
         return min(examples - 1, math.ceil(settings.validation * examples))
-    wanted = examples >= 1000 or settings.patience or settings.metric or settings.validate_every
+    usual = settings.task == "reward" or (examples >= 1000 and settings.task not in ONLINE)
+    wanted = usual or settings.patience or settings.metric or settings.validate_every
     return min(examples - 1, math.ceil(examples / 10), 1000) if wanted else 0
+
+
+def samples(settings: Finetune) -> int:
+    return settings.samples or (8 if settings.task == "grpo" else 1)
+
+
+def updates(settings: Finetune) -> int:
+    return settings.updates or (2 if settings.task == "ppo" else 1)
+
+
+def _steps(settings: Finetune, examples: int) -> tuple[int, int]:
+    """And the examples in each."""
+    if settings.task in ONLINE:
+        rounds = settings.epochs * examples / settings.batch_size if settings.epochs else 100
+        rounds = math.ceil(settings.steps / updates(settings) if settings.steps else rounds)
+        return rounds * updates(settings), settings.batch_size * samples(settings)
+    batch_size, most = min(settings.batch_size, examples), 3 if settings.task in CHATTING else 10
+    epochs = settings.epochs or min(most, max(2, math.ceil(100 * batch_size / examples)))
+    return settings.steps or math.ceil(epochs * examples / batch_size), batch_size
 
 
 def finetuning_schedule(
     settings: Finetune, architecture: Architecture, examples: int, new_head: bool = False
 ) -> Schedule:
     """The fewer weights are trained, the higher their rate. A new head, which starts at zero, has to catch up."""
-    batch_size, optimizer = min(settings.batch_size, examples), settings.optimizer or "adamw"
-    epochs = settings.epochs or min(10, max(2, math.ceil(100 * batch_size / examples)))
-    steps, narrower = math.ceil(epochs * examples / batch_size), min(1, _TUNED_WIDTH / architecture.width)
+    (steps, batch_size), optimizer = _steps(settings, examples), settings.optimizer or "adamw"
+    narrower = min(1, _TUNED_WIDTH / architecture.width)
     relative = _relative_when_trained(optimizer, architecture)
     rate = 1e-3 * narrower**1.5
     rate = {"full": rate, "lora": 4 * rate}.get(settings.method, 5e-3 * narrower)
     if architecture.network == "vectors":  # a linear model of the mean vector
         rate = 1e-2
+    if settings.task in ("dpo", *ONLINE):  # they are to stay near where they start
+        rate *= 0.15
     faster = {"head": max(1, 5e-3 * narrower**0.5 / rate) if new_head else 1}
     faster["embedding"] = 4 if settings.method == "prompt" else 1
+    rate = settings.learning_rate or _rounded(rate / relative["head"])
+    relative = {role: each * faster.get(role, 1) for role, each in relative.items()}
     return Schedule(
         steps=steps,
         batch_size=batch_size,
         optimizer=optimizer,
-        learning_rate=settings.learning_rate or _rounded(rate / relative["head"]),
-        relative_rates={role: each * faster.get(role, 1) for role, each in relative.items()},
+        learning_rate=rate,
+        relative_rates=relative | {"value": _VALUE_STEP / architecture.width / rate},
         weight_decay=_weight_decay(settings, optimizer, architecture),
         warmup_steps=steps // 20,
         decay=0.95,

@@ -1,8 +1,10 @@
 """Finetuning, as each rank runs it."""
 
 import gc
+import itertools
 import json
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,21 +15,33 @@ import torch
 import torch.distributed as dist
 
 from pfm_core import storage
+from pfm_core.errors import Mistake
+from pfm_core.inference.placement import frozen
 from pfm_core.inference.scoring import quietly
 from pfm_core.models import origin
 from pfm_core.models.architecture import Architecture
+from pfm_core.models.blueprint import Blueprint
 from pfm_core.models.families import FAMILIES
 from pfm_core.models.folder import open_model
+from pfm_core.models.head import Head
 from pfm_core.models.model import Model
 from pfm_core.models.peft import write_adapter
+from pfm_core.objectives.policy import Grpo, Ppo
+from pfm_core.objectives.preference import Preference
 from pfm_core.objectives.supervised import Supervised
+from pfm_core.objectives.tuning import Tuning
 from pfm_core.tasks.adaptation import adapted, templated, trainable
 from pfm_core.tasks.examples import Examples, columns_by_name
-from pfm_core.tasks.seq2seq import Seq2Seq
+from pfm_core.tasks.preferences import differences
+from pfm_core.tasks.rewarded import Rewarded
+from pfm_core.tasks.seq2seq import Seq2Seq, reserve
+from pfm_core.tasks.task import Lesson, Trainable
 from pfm_core.training import defaults, methods, ranks, teaching
 from pfm_core.training.loop import Trainer
 from pfm_core.training.pulse import Pulse
+from pfm_core.training.rollouts import Rollouts, closing_figures
 from pfm_core.training.settings import Finetune
+from pfm_core.training.sharing import once, shared_out
 from pfm_core.training.validation import Validation
 
 Outcome = tuple[dict[str, str], dict[str, Any]]  # the digests of the model's files, and the run's figures
@@ -53,9 +67,8 @@ def finetune(
     figures: dict[str, Any] = {"examples": len(train)}
     architecture = adapted(origin.read_architecture(start), train, placement)
     if not validation and (count := defaults.validation_examples(placement, len(train))):
-        order = np.random.default_rng(seed).permutation(len(train)).tolist()
-        validation, train = train.take(sorted(order[:count])), train.take(sorted(order[count:]))
-    run = _Finetuning(start, architecture, validation, placement, seed, pulse)
+        validation, train = _held_out(train, trainable(placement).kin(train), count, seed)
+    run = _Finetuning(start, architecture, validation, placement, trainable(placement), seed, pulse)
 
     if unlabeled and not teacher:
         teacher = f"{folder}/first-round"
@@ -73,24 +86,38 @@ def finetune(
     return files, figures | {"validation_examples": len(validation or ())} | stats
 
 
+def _held_out(examples: Examples, kin: Sequence[Any], count: int, seed: int) -> tuple[Examples, Examples]:
+    """Up to `count` examples, and the rest. Kin stay together, unless that would leave nothing to hold out."""
+    groups, held = defaultdict(list), list[int]()
+    for index, key in enumerate(kin):
+        groups[key].append(index)
+    members = [each for each in groups.values() if len(each) <= count] or [[index] for index in range(len(kin))]
+    for number in np.random.default_rng(seed).permutation(len(members)):
+        held += members[number] * (len(held) + len(members[number]) <= count)
+    return examples.take(sorted(held)), examples.take(sorted(set(range(len(kin))) - set(held)))
+
+
 @dataclass(frozen=True)
 class _Finetuning:
     start: str
     architecture: Architecture
     validation: Examples | None
     settings: Finetune
+    task: Trainable
     seed: int
     pulse: Pulse
 
     def train(self, examples: Examples, folder: str, base: str | None) -> Outcome:
         settings, own, before = self.settings, self.architecture, origin.read_architecture(self.start)
         new_head = bool(own.labels) and (own.output, own.labels) != (before.output, before.labels)
-        schedule = defaults.finetuning_schedule(settings, own, len(examples), new_head)
         with ExitStack() as opened:
             blueprint = opened.enter_context(open_model(self.start, lambda _: own, self.seed))
             model, lm_head = blueprint.model, None
-            model.tokenizer = templated(before, model.tokenizer, settings)
-            schedule = defaults.scaled_to(schedule, blueprint)
+            model.tokenizer = templated(before, model.tokenizer, examples, settings)
+            lessons, warnings = self._lessons(model, examples)
+            schedule = defaults.scaled_to(
+                defaults.finetuning_schedule(settings, own, len(lessons), new_head), blueprint
+            )
             if settings.task == "regress":
                 blueprint = methods.standardised(blueprint, examples["label"], new_head)
             methods.apply_method(blueprint, settings, self.seed)
@@ -98,25 +125,66 @@ class _Finetuning:
                 language_model = opened.enter_context(open_model(self.start))
                 blueprint, lm_head = methods.language_head(blueprint, language_model, settings.method == "full")
 
-            lessons = trainable(settings).solved(model, examples)
-            objective = Supervised(model, lessons, self.seed, settings.lm_loss, lm_head)
+            objective, validation = self._objective(model, lessons, lm_head), self.validation
             trainer = Trainer(objective, blueprint.weights, schedule, settings, folder, self.pulse)
-            if self.validation:
-                usual = math.ceil(min(schedule.steps / 4, len(examples) / schedule.batch_size))
+            if isinstance(self.task, Rewarded):
+                trainer.feed = Rollouts(trainer, self.task, examples, frozen(blueprint, trainer.engine.dtype), settings)
+            if isinstance(objective, Preference):
+                validation = self._refer(trainer, objective, blueprint, examples)
+            if validation:
+                usual = math.ceil(min(schedule.steps / 4, len(lessons) / settings.batch_size * trainer.feed.round))
                 every = settings.validate_every or usual
-                trainer.validate(self._validation(model, self.validation, every, trainer.arrangement.zero == 3))
+                trainer.validate(self._validation(model, validation, every, trainer.arrangement.zero == 3))
             files, stats = trainer.train()
             if settings.method == "lora" and FAMILIES[before.family].classes.get(own.output):
                 _write_adapter(trainer, f"{folder}/{origin.ADAPTER}", base)
-        return files, stats | {"truncated": sum(lesson.truncated for lesson in lessons)}
+        stats |= {"truncated": sum(lesson.truncated for lesson in lessons), "warnings": stats["warnings"] + warnings}
+        return files, stats | (closing_figures(folder) if isinstance(self.task, Rewarded) else {})
+
+    def _lessons(self, model: Model, examples: Examples) -> tuple[list[Lesson], list[str]]:
+        """With a warning of those that have nothing to learn from."""
+        lessons = self.task.solved(model, examples)
+        if self.settings.task != "sft" or all(has_targets := [bool(each.readings[0].targets) for each in lessons]):
+            return lessons, []
+        if not any(has_targets):
+            raise Mistake(f"{examples.file}: nothing is supervised, as none of the training examples has a reply.")
+        first = f"{examples.file}:{examples.lines[has_targets.index(False)]}"
+        warning = f"Left out {has_targets.count(False):,} examples without a reply, such as {first}."
+        return list(itertools.compress(lessons, has_targets)), [warning]
+
+    def _objective(self, model: Model, lessons: list[Lesson], lm_head: Head | None) -> Tuning[Any]:
+        settings, beta = self.settings, self.settings.beta_in_force
+        if isinstance(self.task, Rewarded):
+            budget = reserve(self.architecture, self.task.settings)
+            kind = Ppo if settings.task == "ppo" else Grpo
+            return kind(model, lessons, self.seed, beta, defaults.samples(settings), budget)
+        if settings.task == "dpo":
+            return Preference(model, lessons, self.seed, beta)
+        return Supervised(model, lessons, self.seed, settings.lm_loss, lm_head)
+
+    def _refer(self, trainer: Trainer, objective: Preference, start: Blueprint, train: Examples) -> Examples | None:
+        """Have the first model score the pairs that the run will see. Returns the validation's with their scores."""
+        seen = objective.indices(range(min(len(train), trainer.schedule.steps * trainer.schedule.batch_size)))
+
+        def margins() -> list[float]:
+            model, pairs = frozen(start, trainer.engine.dtype), train.take(seen)
+            pairs += self.validation or train.take([])
+            return shared_out(
+                lambda some: differences(self.task.predict(model, some, quietly)).tolist(), pairs, self.pulse
+            )
+
+        with self.pulse.slow_work():
+            found = once(f"{trainer.folder}/reference.json", margins)
+        objective.reference[seen] = found[: len(seen)]
+        return self.validation and self.validation.having(reference=found[len(seen) :])
 
     def _validation(self, model: Model, examples: Examples, every: int, in_step: bool) -> Validation:
         """Under ZeRO 3 the model runs only `in_step`: if all ranks run it alike. Text is judged by its loss."""
-        task = trainable(self.settings)
+        task = self.task
 
         def of_each(function: Callable[[Examples], Sequence[Any]]) -> list[Any]:
             with torch.compiler.set_stance("force_eager"):
-                return list(function(examples)) if in_step else teaching.shared_out(function, examples, self.pulse)
+                return list(function(examples)) if in_step else shared_out(function, examples, self.pulse)
 
         def score() -> float:
             if isinstance(task, Seq2Seq):
@@ -130,7 +198,7 @@ class _Finetuning:
 
 def _write_adapter(trainer: Trainer, folder: str, base: str | None) -> None:
     engine, merged = trainer.engine, trainer.objective.exported(trainer.engine.gather).weights
-    names = [name.removeprefix("model.") for name in engine.parameters]
+    names = [name.removeprefix("model.") for name in engine.parameters if name.startswith("model.")]
     trained = {name: engine.gather(f"model.{name}") if "blocks." in name else merged(name) for name in names}
     if dist.get_rank() == 0:
         write_adapter(folder, trainer.objective.model, trained, base)

@@ -16,15 +16,15 @@ from pfm_core.models.blueprint import Weights
 from pfm_core.models.folder import save_model
 from pfm_core.models.naming import stored_tensors
 from pfm_core.objectives.objective import Objective
+from pfm_core.training import ranks
 from pfm_core.training.acceleration import accelerate, arrange_here
 from pfm_core.training.checkpoints import Checkpoints
 from pfm_core.training.metrics import MetricsLog
 from pfm_core.training.pulse import Pulse, Stopped
-from pfm_core.training.ranks import local_device
 from pfm_core.training.schedule import Schedule
 from pfm_core.training.settings import Placement
 from pfm_core.training.spikes import Rollbacks, SpikeWatch
-from pfm_core.training.steps import prefetched, take_step
+from pfm_core.training.steps import Feed, take_step
 from pfm_core.training.validation import Selection, Validation
 from pfm_core.training.zero import Engine
 
@@ -50,9 +50,14 @@ class Trainer:
         self.arrangement = accelerate(objective, arrange_here(objective, schedule, placement))
         pulse.micro_batch, pulse.steps = self.arrangement.micro_batch, schedule.steps
         self.engine = Engine(
-            objective, lambda name: weights(name.removeprefix("model.")), schedule, self.arrangement, local_device()
+            objective,
+            lambda name: weights(name.removeprefix("model.")),
+            schedule,
+            self.arrangement,
+            ranks.local_device(),
         )
         self.checkpoints = Checkpoints(folder, self.engine, schedule.stable_until, parent)
+        self.feed = Feed(objective, schedule.batch_size, self.arrangement.micro_batches)
         self.selection: Selection | None = None
 
     def validate(self, validation: Validation) -> None:
@@ -79,13 +84,14 @@ class Trainer:
     def _advance(self, done: int) -> dict[str, Any] | None:
         """Train to the last step, or until there is a spike to report."""
         schedule, every = self.schedule, self.placement.checkpoint_every
-        unread: deque[tuple[int, float, Fetch, dict[str, float]]] = deque()
+        unread: deque[tuple[int, float, Fetch, dict[str, Any]]] = deque()
         saved_at, saving, stopping = time.monotonic(), False, False
-        steps = self.rollbacks.steps_after(done)
-        for step, batches in prefetched(self.objective, steps, schedule.batch_size, self.arrangement.micro_batches):
+        for step, batches in self.feed.batches(self.rollbacks.steps_after(done)):
             overdue = isinstance(every, timedelta) and time.monotonic() - saved_at >= every.total_seconds()
             figures = take_step(self.engine, self.objective, batches, step, overdue, self.pulse)
-            unread.append((step, time.monotonic() - self.started, figures, self._validate(step)))
+            unread.append(
+                (step, time.monotonic() - self.started, figures, self.feed.figures(step) | self._validate(step))
+            )
             if self.selection and self.selection.has_given_up:
                 break
             saving |= step == schedule.stable_until or (isinstance(every, int) and step % every == 0)
@@ -96,7 +102,7 @@ class Trainer:
                 saving, stopping = saving or wanted or stop, stopping or stop
                 if spike := self.watch.spike():
                     return spike
-            if saving and not self.watch.bad and step < schedule.steps:
+            if saving and not self.watch.bad and step < schedule.steps and step % self.feed.round == 0:
                 self._save(step, stopping)
                 saved_at, saving = time.monotonic(), False
         while unread:
@@ -114,18 +120,23 @@ class Trainer:
             self.objective.train()
         return {"validation": score}
 
-    def _read(self, step: int, seconds: float, figures: Fetch, scores: dict[str, float]) -> tuple[bool, bool]:
+    def _read(self, step: int, seconds: float, figures: Fetch, more: dict[str, Any]) -> tuple[bool, bool]:
         """Log a step. Returns whether any rank wanted a checkpoint at it, and whether any wanted to stop."""
         wanted, stop, norm, taken, *terms = figures.result()
         loss = sum(terms)
         self.watch.see(step, loss, bool(taken))
-        tokens = self.objective.tokens_before(step * self.schedule.batch_size)
-        record = {"step": step, "tokens": tokens, "loss": loss, "learning_rate": self.schedule.rate_at(step)}
-        record |= {"gradient_norm": norm, "seconds": seconds} | scores | ({} if taken else {"skipped": True})
+        record = {"step": step, **more, "loss": loss, "learning_rate": self.schedule.rate_at(step)}
+        record |= {"gradient_norm": norm, "seconds": seconds} | ({} if taken else {"skipped": True})
         record |= {f"loss/{name}": term for name, term in zip(self.terms, terms, strict=True) if len(terms) > 1}
-        if self.log and (step % self.placement.log_every == 0 or step == self.schedule.steps or not taken or scores):
+        is_notable = step == self.schedule.steps or not taken or more.keys() & {"validation", "samples"}
+        if self.log and (step % self.placement.log_every == 0 or is_notable):
             self.log.add(record)
         self.pulse.latest, self.pulse.saved, self.pulse.steady = record, self.checkpoints.latest, True
+        if fault := self.feed.fault(record):
+            if self.log:
+                self.log.flush()
+            dist.barrier()
+            raise Failure(fault)
         return bool(wanted), bool(stop)
 
     def _save(self, step: int, stopping: bool) -> None:
@@ -160,13 +171,13 @@ class Trainer:
         return files
 
     def _stats(self, resumed: int, seconds: float, steps: int) -> dict[str, Any]:
-        schedule, spikes = self.schedule, self.rollbacks.spikes
+        spikes = self.rollbacks.spikes
         warnings = [f"Passed over a checkpoint. {fault}." for fault in self.checkpoints.damaged]
         warnings += ["Rolled back and left out steps {first} to {last}, as {reason}.".format(**each) for each in spikes]
         return {
             "parameters": sum(shape.numel() for name, shape in self.engine.shapes.items() if name.startswith("model.")),
             "trained_parameters": sum(self.engine.shapes[name].numel() for name in self.engine.parameters),
-            "tokens": self.objective.tokens_before(steps * schedule.batch_size),
+            "tokens": self.feed.figures(steps)["tokens"],
             "loss": statistics.fmean(list(self.watch.losses)[-max(1, steps // 20) :]),
             "train_seconds": seconds,
             "resumed_from_step": resumed,

@@ -12,7 +12,7 @@ from tensorboardX.record_writer import masked_crc32c
 from pfm_core import storage
 from pfm_core.training.history import logged_steps
 
-_CURVES = ("loss", "learning_rate", "gradient_norm", "tokens", "validation")
+_CURVES = ("loss", "learning_rate", "gradient_norm", "tokens", "validation", "reward", "kl", "length", "stopped")
 
 
 class _Growing:
@@ -59,7 +59,8 @@ class MetricsLog:
         self.events = _Growing(f"{folder}/tensorboard/events.out.tfevents.{time.time_ns()}", events)
 
     def add(self, record: dict[str, Any]) -> None:
-        finite = {name: value if math.isfinite(value) else None for name, value in record.items()}  # JSON has no NaN
+        lost = (name for name, value in record.items() if isinstance(value, float) and not math.isfinite(value))
+        finite = record | dict.fromkeys(lost)  # JSON has no NaN
         self.lines.append(_line(finite))
         self.events.append(_event(finite, self.began))
 

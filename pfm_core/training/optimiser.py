@@ -32,6 +32,7 @@ def roles_of(module: nn.Module) -> dict[str, str]:
     for role, kind in (("head", Head), ("embedding", nn.Embedding)):
         kinds |= {each.weight: role for each in module.modules() if isinstance(each, kind)}
     kinds |= {each: "position" for name, each in module.named_parameters() if "position_embedding" in name}
+    kinds |= {each: "value" for name, each in module.named_parameters() if name.startswith("value.")}
     return {name: kinds.get(each, "matrix" if each.ndim == 2 else "vector") for name, each in module.named_parameters()}
 
 

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, TypeAdapter, model_val
 from pfm_core.models.settings import Shape
 from pfm_core.objectives.settings import Objective
 from pfm_core.settings import Count, Location, ModelName, Settings
-from pfm_core.tasks import TASKS
+from pfm_core.tasks import CHATTING, TASKS
 from pfm_core.tasks.settings import TaskFile
 
 
@@ -155,12 +155,21 @@ class Finetune(Training, TaskFile):
     prompt_tokens: PositiveInt = 20
     """The length of `prompt`'s soft prompt."""
     epochs: Annotated[float, Field(gt=0)] | None = None
-    """Passes over the examples: by default 2, or up to 10 if that is needed for 100 steps."""
+    """Passes over the examples: by default 2, or as 100 steps need up to 10, and for conversations up to 3."""
+    steps: Count | None = None
+    """In place of `epochs`. By default `ppo` and `grpo` take those of 100 rounds."""
     batch_size: Count = 32
-    """Examples in a step."""
+    """Examples in a step, or prompts in a round."""
+    samples: PositiveInt | None = None
+    """Replies to each prompt of a round: by default 1 for `ppo`, and 8 for `grpo`."""
+    updates: PositiveInt | None = None
+    """Steps on a round's replies: by default 2 for `ppo`, and 1 for `grpo`."""
+    max_kl: Annotated[float, Field(gt=0)] | None = None
+    """The run fails once a round's replies have a higher mean KL, in nats; by default 10 and 1 for each token."""
     validation: Annotated[float | Location, BeforeValidator(_share_or_file)] | None = None
     """A file, or a share of `train` such as `10%`, on which the best checkpoint is chosen. By default a tenth of 1,000
-    examples or more, but at most 1,000. With 0, the last weights are kept."""
+    examples or more, but at most 1,000. With 0, the last weights are kept. By default `reward` always has one, and
+    `ppo` and `grpo` have none."""
     validate_every: PositiveInt | None = None
     """Steps; by default each quarter of the run, or each epoch if that is sooner."""
     metric: str | None = None
@@ -185,10 +194,24 @@ class Finetune(Training, TaskFile):
         for key, method in {"rank": "lora", "prompt_tokens": "prompt"}.items():
             if key in self.model_fields_set and self.method != method:
                 raise ValueError(f"`{key}` needs `method: {method}`")
-        if self.method == "frozen" and self.task == "seq2seq":
-            raise ValueError("seq2seq adds no head, so `frozen` would train nothing. Choose lora or prompt")
+        if self.method == "frozen" and self.task in ("seq2seq", *CHATTING):
+            raise ValueError(f"{self.task} adds no head, so `frozen` would train nothing. Choose lora")
+        if self.task in ("reward", *CHATTING):
+            self._check_conversational()
+        if self.epochs and self.steps:
+            raise ValueError("give `epochs` or `steps`, not both")
         if self.unlabeled and not self.teacher and self.task == "regress":
             raise ValueError("a number comes without a confidence, so for regress `unlabeled` needs a `teacher`")
         if self.patience and self.validation == 0:
             raise ValueError("`patience` needs a `validation`")
         return self
+
+    def _check_conversational(self) -> None:
+        if self.method == "prompt":
+            raise ValueError("a chat template has no place for a soft prompt. Choose `method: lora`")
+        if self.teacher or self.unlabeled:
+            raise ValueError(f"{self.task} takes neither a `teacher` nor `unlabeled` examples")
+        if self.task == "ppo" and not self.reward:
+            raise ValueError("ppo needs a `reward`: a finetune with `task: reward`, a model, or a function")
+        if self.task == "grpo" and self.samples == 1:
+            raise ValueError("grpo compares the replies to a prompt, so it needs at least 2 `samples`")

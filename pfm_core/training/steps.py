@@ -19,29 +19,42 @@ T = TypeVar("T")
 _AHEAD = 8  # steps
 
 
-def _cut(items: Sequence[T], parts: int) -> list[Sequence[T]]:
+def cut(items: Sequence[T], parts: int) -> list[Sequence[T]]:
     bounds = [len(items) * part // parts for part in range(parts + 1)]
     return [items[start:stop] for start, stop in itertools.pairwise(bounds)]
 
 
-def prefetched(
-    objective: Objective[Any], steps: Iterable[int], batch_size: int, micro_batches: int
-) -> Iterator[tuple[int, list[Any]]]:
-    """Each step with our part of its examples. ZeRO needs as many micro-batches on every rank, empty or not."""
-    rank, ranks = dist.get_rank(), dist.get_world_size()
+class Feed:
+    """Gives the steps their batches. This one prepares them ahead, as they depend on nothing but the step."""
 
-    def prepare(step: int) -> tuple[int, list[Any]]:
-        ours = _cut(objective.order(range((step - 1) * batch_size, step * batch_size)), ranks)[rank]
-        return step, [objective.prepare(places) for places in _cut(ours, micro_batches)]
+    round = 1  # steps that belong together, so that no checkpoint may part them
 
-    ahead: deque[Future[tuple[int, list[Any]]]] = deque()
-    with ThreadPoolExecutor(1) as thread:
-        for step in steps:
-            ahead.append(thread.submit(prepare, step))
-            if len(ahead) > _AHEAD:
+    def __init__(self, objective: Objective[Any], batch_size: int, micro_batches: int) -> None:
+        self.objective, self.batch_size, self.micro_batches = objective, batch_size, micro_batches
+
+    def prepare(self, step: int) -> tuple[int, list[Any]]:
+        """The step with our part of its examples. ZeRO needs as many micro-batches on every rank, empty or not."""
+        places = self.objective.order(range((step - 1) * self.batch_size, step * self.batch_size))
+        ours = cut(places, dist.get_world_size())[dist.get_rank()]
+        return step, [self.objective.prepare(some) for some in cut(ours, self.micro_batches)]
+
+    def batches(self, steps: Iterable[int]) -> Iterator[tuple[int, list[Any]]]:
+        ahead: deque[Future[tuple[int, list[Any]]]] = deque()
+        with ThreadPoolExecutor(1) as thread:
+            for step in steps:
+                ahead.append(thread.submit(self.prepare, step))
+                if len(ahead) > _AHEAD:
+                    yield ahead.popleft().result()
+            while ahead:
                 yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()
+
+    def figures(self, step: int) -> dict[str, Any]:
+        """For the log, of the step that was given last."""
+        return {"tokens": self.objective.tokens_before(step * self.batch_size)}
+
+    def fault(self, record: dict[str, Any]) -> str | None:
+        """Why the run must end at a step with these figures."""
+        return None
 
 
 def take_step(

@@ -1,15 +1,8 @@
 """More to learn from than the labels: a teacher's predictions, and confident ones for unlabeled examples."""
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
 
-import numpy as np
-import torch.distributed as dist
-from pydantic_core import to_json
-
-from pfm_core import storage
 from pfm_core.inference.placement import for_inference
 from pfm_core.inference.scoring import quietly
 from pfm_core.models.architecture import Architecture
@@ -19,23 +12,9 @@ from pfm_core.tasks.adaptation import teachers_outputs, trainable
 from pfm_core.tasks.examples import Examples
 from pfm_core.tasks.seq2seq import Seq2Seq
 from pfm_core.tasks.task import Prediction
-from pfm_core.training import ranks
 from pfm_core.training.pulse import Pulse
 from pfm_core.training.settings import Finetune
-
-T = TypeVar("T")
-_AT_A_TIME = 1024  # examples on each rank
-
-
-def shared_out(function: Callable[[Examples], Sequence[T]], examples: Examples, pulse: Pulse) -> list[T]:
-    """Each rank takes some of the examples, and all get the results."""
-    rank, world, results = dist.get_rank(), dist.get_world_size(), list[T]()
-    for start in range(0, len(examples), _AT_A_TIME * world):
-        block = range(len(examples))[start : start + _AT_A_TIME * world]
-        parts = ranks.from_each(function(examples.take(block[rank::world])) if block[rank::world] else [])
-        results += [parts[place % world][place // world] for place in range(len(block))]
-        pulse.beat()
-    return results
+from pfm_core.training.sharing import once, shared_out
 
 
 def taught(
@@ -50,7 +29,7 @@ def taught(
     """The examples to train on, and figures about them. `teacher` is the student's first round if none is named."""
     task, asked = trainable(settings), train if settings.teacher else train.take([])
     everything = asked + unlabeled if unlabeled else asked
-    predictions = _predictions(teacher, student, everything, settings, f"{folder}/teacher.json", pulse)
+    predictions = once(f"{folder}/teacher.json", lambda: _predictions(teacher, student, everything, settings, pulse))
     answered = everything.having(**{str(task.kind.answer): list(map(task.answer_of, predictions))})
 
     least = settings.confidence if settings.confidence is not None else 0 if settings.teacher else 0.9
@@ -63,25 +42,18 @@ def taught(
 
 
 def _predictions(
-    teacher: str, student: Architecture, examples: Examples, settings: Finetune, url: str, pulse: Pulse
+    teacher: str, student: Architecture, examples: Examples, settings: Finetune, pulse: Pulse
 ) -> list[Prediction]:
-    """They are stored, so that a run that resumes has the same examples."""
-    if not ranks.from_first(lambda: url.rpartition("/")[2] in storage.names(url.rpartition("/")[0])):
-        task, model = trainable(settings), _aligned(load_model(teacher), student, settings)
+    task, model = trainable(settings), _aligned(load_model(teacher), student, settings)
 
-        def predict(some: Examples) -> list[Prediction]:
-            found = task.predict(model, some, quietly)
-            if isinstance(task, Seq2Seq):  # how sure it is of each token, on average
-                nats = task.nats(model, some.having(target=list(map(task.answer_of, found))))
-                return [
-                    each | {"confidence": math.exp(-theirs.mean())} for each, theirs in zip(found, nats, strict=True)
-                ]
-            return found
+    def predict(some: Examples) -> list[Prediction]:
+        found = task.predict(model, some, quietly)
+        if isinstance(task, Seq2Seq):  # how sure it is of each token, on average
+            nats = task.nats(model, some.having(target=list(map(task.answer_of, found))))
+            return [each | {"confidence": math.exp(-theirs.mean())} for each, theirs in zip(found, nats, strict=True)]
+        return found
 
-        made = shared_out(predict, examples, pulse)
-        ranks.from_first(lambda: storage.write(url, to_json(made, fallback=np.ndarray.tolist)))
-    stored: list[dict[str, Any]] = storage.read_json(url)
-    return stored
+    return shared_out(predict, examples, pulse)
 
 
 def _aligned(teacher: Model, student: Architecture, settings: Finetune) -> Model:

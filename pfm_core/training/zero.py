@@ -71,13 +71,14 @@ class Engine:
         One that needs no gradient is frozen: it has no state, and is in no checkpoint.
         """
         self.arrangement, self.device = arrangement, device
-        every = dict(module.named_parameters())
+        self._every = every = dict(module.named_parameters())
         self.parameters: dict[str, Any] = {name: each for name, each in every.items() if each.requires_grad}
         self.shapes = {name: each.shape for name, each in every.items()}
         given = {name: each.detach() for name, each in every.items() if not each.is_meta}
         self._initial: Weights = lambda name: given[name] if name in given else weights(name)
         roles = roles_of(module)
         like = torch.empty(0, dtype=torch.float32 if arrangement.precision == "fp32" else torch.bfloat16, device=device)
+        self.dtype = like.dtype
 
         config = _config(arrangement, sum(shape.numel() for shape in self.shapes.values()), device)
         partitioner = deepspeed.zero.Init(nn.Module(), config_dict_or_path=config) if arrangement.zero == 3 else None
@@ -185,3 +186,10 @@ class Engine:
         if self.arrangement.zero:
             dist.reduce(whole, 0)
         return whole.view(self.shapes[name])
+
+    def whole(self, name: str) -> Tensor:
+        """One parameter as the model computes with it now, on every rank. Every rank must call this."""
+        if self.arrangement.zero < 3:
+            return self._every[name].detach()
+        with deepspeed.zero.GatheredParameters(self._every[name]):
+            return self._every[name].detach().clone()

@@ -1,9 +1,11 @@
 """Made-up examples of each task that can be finetuned, and what a rank does with a scenario that names one."""
 
 import random
+from contextlib import nullcontext
 from pathlib import Path
 
-from core import families
+from core import chats, families
+from pfm_core.errors import Failure
 from pfm_core.models.folder import save_model
 from pfm_core.tasks.examples import read_examples
 from pfm_core.training.settings import Finetune
@@ -37,9 +39,9 @@ def write_examples(path, kind, count, seed):
     return str(write_jsonl(Path(path), [_example(kind, rng) for _ in range(count)]))
 
 
-def write_start(folder, family):
+def write_start(folder, family, **more):
     """Half noise, as a model that is new has blocks that do nothing, which only full finetuning gets out of."""
-    start = families.blueprint_of(family)
+    start = families.blueprint_of(family, **more)
     model = families.replace(
         start,
         weights=lambda name: (own := start.weights(name)) + families.noise(name, own.shape) * 0.3 * (own.ndim > 1),
@@ -53,9 +55,15 @@ def run(folder, scenario, pulse):
 
     root, kind = Path(folder).parent, scenario.pop("task")
     start, teacher = (name and str(root / name) for name in (scenario.pop("start"), scenario.get("teacher")))
+    if reward := scenario.get("reward"):
+        scenario["reward"] = str(root / reward)
+    watched = chats.watching(folder) if scenario.pop("watched", False) else nullcontext()
     settings = Finetune(task=task_of(kind), train=str(root / scenario.pop("train", f"{kind}.jsonl")), **scenario)
     more = {"unlabeled": read_examples(str(root / f"{kind}.jsonl"), settings, False)} if settings.unlabeled else {}
     train = read_examples(settings.train, settings)
-    return finetune(
-        start=start, train=train, placement=settings, seed=0, folder=folder, pulse=pulse, teacher=teacher, **more
-    )[1]
+    more |= {"placement": settings, "seed": 0, "folder": folder, "pulse": pulse, "teacher": teacher}
+    try:
+        with watched:
+            return finetune(start=start, train=train, **more)[1]
+    except Failure as error:
+        return {"error": str(error)}

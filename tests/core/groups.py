@@ -18,7 +18,7 @@ def launch(root, world, scenarios, **environment):
     scenarios = {str(root / name): {"checkpoint_every": 2, **scenario} for name, scenario in scenarios.items()}
     command = [sys.executable, "-P", ranks.__file__, f"file://{root}/{uuid.uuid4().hex}", json.dumps(scenarios)]
     shared = os.environ | {"WORLD_SIZE": str(world), "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
-    shared |= {"GLOO_SOCKET_IFNAME": "lo", **environment}
+    shared |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **environment}
     processes = [subprocess.Popen(command, env=shared | {"RANK": str(n), "LOCAL_RANK": str(n)}) for n in range(world)]
     try:
         assert [process.wait(400) for process in processes] == [0] * world

@@ -63,12 +63,12 @@ class Ragged(Prediction):
         return 16 * place
 
 
-def record_gradients(trainer, folder):
-    """Store this rank's slices of the first step's gradient, as the optimiser gets them."""
+def record_gradients(trainer, folder, at=1):
+    """Store this rank's slices of a step's gradient, as the optimiser gets them."""
     optimiser, usual = trainer.engine.optimiser, trainer.engine.optimiser.step
 
     def step(gradients, number):
-        if number == 1:
+        if number == at:
             starts = {name: optimiser.state[f"weight:{name}"].start for name in gradients}
             slices = {f"{name}:{starts[name]}": values.clone() for name, values in gradients.items() if len(values)}
             save_file(slices, f"{folder}/gradients-{dist.get_rank()}.safetensors")
@@ -119,7 +119,8 @@ def run(folder, scenario):
 
 if __name__ == "__main__":
     meeting, scenarios = sys.argv[1], json.loads(sys.argv[2])
-    dist.init_process_group("gloo", meeting, rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"]))
+    backend = "nccl" if os.environ["DS_ACCELERATOR"] == "cuda" else "gloo"
+    dist.init_process_group(backend, meeting, rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"]))
     for folder, scenario in scenarios.items():
         Path(folder, f"stats-{dist.get_rank()}.json").write_text(json.dumps(run(folder, scenario)))
     dist.destroy_process_group()

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pfm_core.models import attention
+from pfm_core.models import kernels
 from pfm_core.models.blueprint import Blueprint
 from pfm_core.models.head import Head
 from pfm_core.models.norm import RMSNorm
@@ -73,7 +73,7 @@ def test_the_loss_equals_cross_entropy_and_never_holds_all_the_logits(rows, bias
 
 def test_attention_in_blocks_of_queries_equals_attention_at_once(model, monkeypatch):
     in_blocks = loss_and_gradient(model)
-    monkeypatch.setattr(attention, "_CPU_QUERIES", 10_000)
+    monkeypatch.setattr(kernels, "_CPU_QUERIES", 10_000)
     assert_near(in_blocks, loss_and_gradient(model), 1e-5)
 
 
@@ -100,15 +100,15 @@ def test_varlen_attention_is_given_each_document_alone(model, monkeypatch, reach
 
     model.architecture = replace(model.architecture, **reach)
     expected = loss_and_gradient(model)
-    monkeypatch.setattr(attention.Varlen, "suits", lambda x, head_width: True)
-    monkeypatch.setattr(attention.varlen, "varlen_attn", each_alone)
+    monkeypatch.setattr(kernels.Varlen, "suits", lambda x, head_width: True)
+    monkeypatch.setattr(kernels.varlen, "varlen_attn", each_alone)
     assert_near(loss_and_gradient(model), expected, 1e-5)
 
 
 def test_torch_accepts_our_call_of_varlen_attention():
     with torch._subclasses.FakeTensorMode():
         query, key = (torch.empty(2, 32, heads, 16, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2))
-        mixed = attention.Varlen(torch.empty(5, dtype=torch.int32), (-1, 0))(query, key, key)
+        mixed = kernels.Varlen(*torch.empty(2, 5, dtype=torch.int32), None, 32, (-1, 0))(query, key, key)
         mixed.sum().backward()
     assert (mixed.shape, key.grad.shape) == (query.shape, key.shape)
 

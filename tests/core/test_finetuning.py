@@ -193,7 +193,7 @@ def objective_of(tmp_path, family, kind, **more):
         task=finetunes.task_of(kind), train=finetunes.write_examples(tmp_path / "a.jsonl", kind, 9, 0), **more
     )
     start, examples = families.blueprint_of(family).model, read_examples(settings.train, settings)
-    tokenizer = templated(start.architecture, start.tokenizer, settings)
+    tokenizer = templated(start.architecture, start.tokenizer, None, settings)
     model = families.randomised(Blueprint.new(adapted(start.architecture, examples, settings), tokenizer, 0)).build()
     return model, trainable(settings), examples
 

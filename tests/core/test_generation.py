@@ -66,7 +66,7 @@ def test_a_greedy_batch_equals_transformers_on_each_prompt(name, tmp_path):
         new = theirs.generate(torch.tensor([prompt]), **options)[
             0, 1 if model.architecture.encoder_layers else len(prompt) :
         ]
-        assert [*ours, model.tokenizer.eos_id][:20] == new.tolist()
+        assert ours == new.tolist()
 
 
 @pytest.mark.parametrize("name", ["gpt2", "t5", "nnlm"])

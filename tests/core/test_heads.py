@@ -23,7 +23,7 @@ TEXTS = [(story * 9)[: 3 * length] for length, story in enumerate(stories(8), 1)
 
 def with_head(name, output, labels=("a", "b", "c"), **more):
     start = blueprint_of(name).model
-    tokenizer = templated(start.architecture, start.tokenizer, Finetune(task="classify", train="."))
+    tokenizer = templated(start.architecture, start.tokenizer, None, Finetune(task="classify", train="."))
     return randomised(Blueprint.new(start.architecture.for_output(output, labels, **more), tokenizer, 0)).build()
 
 

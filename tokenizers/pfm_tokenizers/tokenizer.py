@@ -5,13 +5,17 @@ import itertools
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 import tokenizers
 
 from pfm_tokenizers.specials import SPECIALS, sentinel
+
+if TYPE_CHECKING:
+    from pfm_tokenizers.chat import Chat
 
 # In the BPE that we train, no token spans two words: a run of spaces, and what follows it.
 WORD = " *[^ ]+| +"
@@ -41,6 +45,7 @@ class Tokenizer:
         self._native.encode_special_tokens = True
 
         added = self._native.get_added_tokens_decoder()
+        self.added: dict[str, int] = {token.content: index for index, token in added.items()}
         self.specials: dict[str, int] = {token.content: index for index, token in added.items() if token.special}
         # Older models leave the names to their tokenizer's class.
         for role, token in (pair for each in SPECIALS.values() for pair in each.roles.items()):
@@ -133,6 +138,21 @@ class Tokenizer:
                 texts += index == self.vocab_size
                 frame += [Framing(places[texts], index, segment)] * (index != self.vocab_size)
         return frames
+
+    @functools.cached_property
+    def chat(self) -> "Chat":
+        """For a tokenizer with a chat template."""
+        from pfm_tokenizers.chat import Chat
+
+        return Chat(self)
+
+    @functools.cached_property
+    def stop_ids(self) -> list[int]:
+        """The tokens at which writing ends: that of a text, and that of the assistant's turn."""
+        with suppress(ValueError):  # a template that we cannot run is reported where it is needed
+            if self.config.get("chat_template") and self.chat.end_id is not None:
+                return list(dict.fromkeys([self.chat.end_id, self.eos_id]))
+        return [self.eos_id]
 
     @functools.cached_property
     def second_segment(self) -> int:

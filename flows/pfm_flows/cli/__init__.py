@@ -12,7 +12,7 @@ from rich.text import Text
 from pfm_core.errors import Failure, Rejection
 from pfm_core.redaction import redacted
 from pfm_flows import summary
-from pfm_flows.cli import models, operating, recipes, tasks
+from pfm_flows.cli import models, operating, recipes, tasks, writing
 
 app = typer.Typer(
     help="From raw data to a pretrained, finetuned and evaluated model, in one recipe.",
@@ -20,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for commands in (recipes, tasks, models, operating):
+for commands in (recipes, tasks, writing, models, operating):
     app.add_typer(commands.app)
 
 

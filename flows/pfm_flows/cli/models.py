@@ -7,33 +7,11 @@ import typer
 from rich.text import Text
 
 from pfm_core.errors import Mistake
-from pfm_flows import summary
 from pfm_flows.cli import displays
 from pfm_flows.cli.console import Json, Model, answering, show
 from pfm_flows.cli.tasks import Columns, Header, task_settings
 
 app = typer.Typer()
-
-
-@app.command()
-def generate(
-    model: Model,
-    prompt: Annotated[str, typer.Argument(help="The text to continue.")] = "",
-    max_tokens: Annotated[int, typer.Option(min=1)] = 100,
-    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
-    top_k: Annotated[int, typer.Option(min=1)] = 50,
-    seed: int = 0,
-    as_json: Json = False,
-) -> None:
-    """Continue a prompt, or with an encoder-decoder answer it."""
-    from pfm_core.inference import generation
-    from pfm_core.inference.placement import on_device
-
-    with answering(as_json) as answer:
-        loaded = on_device(model)
-        answer |= {"prompt": prompt, "text": generation.generate(loaded, prompt, max_tokens, temperature, top_k, seed)}
-        if not as_json:
-            print(summary.printable(prompt * (loaded.architecture.output == "next") + answer["text"]))
 
 
 @app.command()

@@ -16,7 +16,7 @@ app = typer.Typer()
 
 @app.command()
 def init(
-    starter: Annotated[str, typer.Argument(help="demo, documents or web-125m.")] = "demo",
+    starter: Annotated[str, typer.Argument(help="demo, documents, web-125m, chat or assistant.")] = "demo",
     folder: Annotated[Path, typer.Argument(help="Where to write recipe.yaml.")] = Path(),
 ) -> None:
     """Write a commented recipe to start from."""
@@ -83,14 +83,17 @@ def export(
     stage: Annotated[
         str, typer.Argument(help="A data stage, tokenizer, pretrain, finetune.NAME or production[.NAME].")
     ],
-    destination: Annotated[str, typer.Argument(help="A .jsonl or .parquet file for documents, or a folder.")],
-    format: Annotated[str | None, typer.Option(help="peft writes a LoRA finetune's adapter alone.")] = None,
+    destination: Annotated[
+        str, typer.Argument(help="A .jsonl or .parquet file for documents, a .gguf file, or a folder.")
+    ],
+    format: Annotated[str | None, typer.Option(help="gguf for llama.cpp, or peft for a LoRA adapter alone.")] = None,
+    quantize: Annotated[str | None, typer.Option(help="For gguf: f16, the default, or q8_0.")] = None,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
     """Write the documents that a data stage kept, or a model's Hugging Face folder."""
     with answering(as_json) as answer:
-        api.export(recipe, stage, destination, format=format, overrides=overrides or ())
+        api.export(recipe, stage, destination, format=format, quantize=quantize, overrides=overrides or ())
         answer["path"] = destination
         show(Text(f"Wrote {destination}."), as_json)
 

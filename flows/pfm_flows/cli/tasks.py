@@ -24,6 +24,8 @@ Layout = Annotated[str | None, typer.Option(help="A known layout, such as squad 
 Map = Annotated[str | None, typer.Option("--map", metavar="FILE.PY:NAME", help="Makes examples of the records.")]
 MaxTokens = Annotated[int | None, typer.Option(help="The most tokens to write.")]
 Stop = Annotated[list[str] | None, typer.Option(help="A text at which writing ends; can be repeated.")]
+Beams = Annotated[int | None, typer.Option(min=1, max=64, help="Beam search, for an encoder-decoder.")]
+Reward = Annotated[str | None, typer.Option(metavar="MODEL|FILE.PY:NAME", help="What judges the replies.")]
 
 
 def task_settings(kind: type[T], columns: str, **given: Any) -> T:
@@ -47,8 +49,10 @@ def task_settings(kind: type[T], columns: str, **given: Any) -> T:
         raise Mistake(explain(error, {}, "")) from None
 
 
-def _stops(given: list[str] | None) -> list[str] | None:
-    return given and [each.replace("\\n", "\n") for each in given]
+def stops(given: list[str] | None) -> list[str]:
+    if "" in (given or ()):
+        raise Mistake("--stop needs a text.")
+    return [each.replace("\\n", "\n") for each in given or ()]
 
 
 @app.command("eval")
@@ -69,6 +73,9 @@ def evaluate(
     extract: Annotated[str | None, typer.Option(metavar="REGEX", help="Finds the answer in a reply.")] = None,
     samples: Annotated[int | None, typer.Option(help="Replies to each prompt, for a majority vote.")] = None,
     temperature: float | None = None,
+    beams: Beams = None,
+    chat: Annotated[bool | None, typer.Option(help="Whether to ask in the model's chat template.")] = None,
+    reward: Reward = None,
     stride: Annotated[int | None, typer.Option(help="Tokens by which perplexity's window slides.")] = None,
     seed: int = 0,
     against: Annotated[str | None, typer.Option(metavar="MODEL", help="Compares with it by a paired test.")] = None,
@@ -82,8 +89,9 @@ def evaluate(
     with answering(as_json) as answer:
         file = {"data": data, "layout": layout, "map": function, "header": header, "labels": labels, "limit": limit}
         asking = {"shots": shots, "shots_from": shots_from, "stride": stride, "seed": seed, "extract": extract}
-        writing = {"max_tokens": max_tokens, "stop": _stops(stop), "samples": samples, "temperature": temperature}
-        settings = task_settings(Evaluate, columns, task=task, **file, **asking, **writing)
+        writing = {"max_tokens": max_tokens, "stop": stops(stop), "samples": samples, "temperature": temperature}
+        judging = {"beams": beams, "chat": chat, "reward": reward, "against": against}
+        settings = task_settings(Evaluate, columns, task=task, **file, **asking, **writing, **judging)
         if predictions:
             prediction_files.check_destination(predictions, [data, labels, shots_from])
         with progress_bar() as progress:
@@ -108,20 +116,23 @@ def predict(
     header: Header = None,
     max_tokens: MaxTokens = None,
     stop: Stop = None,
+    beams: Beams = None,
     workers: Annotated[int | None, typer.Option(min=1, help="Processes; by default several for a large file.")] = None,
     address: Annotated[str, typer.Option(help="Of a Ray cluster, whose nodes must reach the model.")] = "local",
     as_json: Json = False,
 ) -> None:
     """Label new data. Without --output, print a line of JSON for each example."""
     from pfm_core.models.origin import on_hub, read_architecture
-    from pfm_core.tasks import TASKS, prediction_files
+    from pfm_core.tasks import ONLINE, TASKS, prediction_files
     from pfm_core.tasks.settings import Asking
     from pfm_flows import prediction
 
     with answering(as_json) as answer:
-        given = {"layout": layout, "map": function, "header": header, "max_tokens": max_tokens, "stop": _stops(stop)}
-        settings = task_settings(Asking, columns, task=task or prediction.task_for(read_architecture(model)), **given)
-        if not TASKS[settings.task].trains:
+        given = {"layout": layout, "map": function, "header": header, "max_tokens": max_tokens, "stop": stops(stop)}
+        settings = task_settings(
+            Asking, columns, task=task or prediction.task_for(read_architecture(model)), beams=beams, **given
+        )
+        if not TASKS[settings.task].trains or settings.task in ONLINE:
             raise Mistake(
                 f"{task} needs its answers. `pfm eval --predictions` writes what a model makes of each example."
             )

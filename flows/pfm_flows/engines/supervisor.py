@@ -14,6 +14,7 @@ from pfm_core.training.settings import Placement, Workers
 from pfm_flows.engines.cluster import Cluster
 from pfm_flows.engines.stalls import StallWatch
 from pfm_flows.engines.workers import Team
+from pfm_flows.summary import standing
 from pfm_flows.terminal import Terminal
 
 _ATTEMPTS = 3  # in a row that get no further
@@ -100,7 +101,7 @@ def _watch(team: Team, cluster: Cluster, wanted: Workers, placement: Placement, 
         if any(status.state not in ("running", *_ENDED) for status in team.statuses):
             return _first_cause(team)
         if latest := team.statuses[0].pulse.latest:
-            detail = f"loss {latest['loss']:.3f}  {latest['tokens'] / latest['seconds']:,.0f} tokens/s"
+            detail = f"{standing(latest)}  {latest['tokens'] / latest['seconds']:,.0f} tokens/s"
             if saved := min(status.pulse.saved for status in team.statuses):
                 age = time.monotonic() - saved_at.setdefault(saved, time.monotonic())
                 detail += f"  checkpoint {timedelta(seconds=round(age))} old"

@@ -4,7 +4,7 @@ import contextvars
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -15,7 +15,9 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.runtime import flow_run, task_run
 
 from pfm_flows.monitoring.notifications import notify
-from pfm_flows.monitoring.results import artifact_key
+from pfm_flows.monitoring.results import artifact_key, course_artifacts
+from pfm_flows.monitoring.training import rounds_so_far
+from pfm_flows.pipeline import Step
 from pfm_flows.recipe import Recipe
 from pfm_flows.terminal import Terminal
 
@@ -27,7 +29,8 @@ class _Task:
     name: str
     id: UUID
     logger: Any
-    progress: UUID | None = None  # its artifact, once it has taken long enough to get one
+    step: Callable[[], Step]
+    artifacts: dict[str, UUID] = field(default_factory=dict)  # by key, once it has taken long enough to get any
     began: float = field(default_factory=time.monotonic)
     shown: float = 0
     logged: float = 0
@@ -62,8 +65,8 @@ class LiveView:
         self._thread.join(_LOOK_SECONDS)
 
     @contextmanager
-    def stage(self, name: str) -> Iterator[None]:
-        self._task = task = _Task(name, UUID(task_run.id), prefect.get_run_logger())
+    def stage(self, name: str, step: Callable[[], Step]) -> Iterator[None]:
+        self._task = task = _Task(name, UUID(task_run.id), prefect.get_run_logger(), step)
         try:
             yield
         finally:
@@ -97,21 +100,28 @@ class LiveView:
         if not note or now - task.shown < pause:
             return
         task.shown = now
-        shown: dict[str, Any] = {"data": percent, "description": note.replace("  ", "  \n")}  # a line for each figure
-        if task.progress:
-            client.update_artifact(task.progress, ArtifactUpdate(**shown))
-        else:
-            key = artifact_key(self.recipe.name, task.name, "progress")
-            made = ArtifactCreate(key=key, type="progress", flow_run_id=self._id, task_run_id=task.id, **shown)
-            task.progress = client.create_artifact(made).id
+        key, description = artifact_key(self.recipe.name, task.name, "progress"), note.replace("  ", "  \n")
+        self._put(
+            client, task, key=key, type="progress", data=percent, description=description
+        )  # a line for each figure
         if now - task.logged > max(_LOG_SECONDS, 10 * pause):
             task.logged = now
             task.logger.info("%s", note)
+            if course := rounds_so_far(task.step()):
+                for artifact in course_artifacts(self.recipe.name, task.name, course):
+                    self._put(client, task, **artifact)
+
+    def _put(self, client: Any, task: _Task, key: str, type: str, **shown: Any) -> None:
+        if key in task.artifacts:
+            client.update_artifact(task.artifacts[key], ArtifactUpdate(**shown))
+        else:
+            made = ArtifactCreate(key=key, type=type, flow_run_id=self._id, task_run_id=task.id, **shown)
+            task.artifacts[key] = client.create_artifact(made).id
 
     def _close_finished(self, client: Any) -> None:
         while self._finished:
-            if progress := self._finished.pop().progress:
-                client.delete_artifact(progress)
+            for artifact in self._finished.pop().artifacts.values():
+                client.delete_artifact(artifact)
 
     def _look_for_cancellation(self, client: Any) -> None:
         """Only for a run without a deployment; a runner or worker stops the others."""

@@ -1,27 +1,32 @@
-"""Pictures, as PNG. They are drawn once, when their figures are made, as matplotlib is slow to import."""
+"""Pictures, as PNG. They are stored with their figures, as matplotlib is slow to import."""
 
 import io
 import os
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 from pfm_core import storage
 from pfm_flows.summary import amount, printable
 
-LOSS = "loss.png"  # in a model's folder
+CURVES = "curves.png"  # in a model's folder
 INK = "#2458c5"
 _POINTS = 400
+_DRAWING = threading.Lock()  # matplotlib's settings are global, and the live view draws too
+_OF_ROUNDS = {"reward": "reward", "kl": "KL, in nats", "length": "tokens in a reply"}
 
 
 @contextmanager
 def _figure(content: io.BytesIO, width: float, height: float) -> Iterator[Any]:
-    with mock.patch.dict(os.environ, MPLCONFIGDIR=str(storage.cache_folder() / "matplotlib")):  # not in ~/.config
-        from matplotlib import rc_context
-        from matplotlib.figure import Figure
+    is_ours = "MPLCONFIGDIR" not in os.environ
+    os.environ.setdefault("MPLCONFIGDIR", str(storage.cache_folder() / "matplotlib"))  # not in ~/.config
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
 
-    with rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
+    if is_ours:
+        os.environ.pop("MPLCONFIGDIR", None)
+    with _DRAWING, rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         yield (figure := Figure((width, height), layout="constrained"))
         figure.savefig(content, format="png", dpi=100)
 
@@ -46,19 +51,20 @@ def attention(tokens: Sequence[str], maps: Mapping[str, Any]) -> bytes:
     return content.getvalue()
 
 
-def loss_curve(records: Sequence[Mapping[str, Any]]) -> bytes:
+def curves(records: Sequence[Mapping[str, Any]]) -> bytes:
+    """The loss; or in reinforcement learning the reward, the KL and the length of each round."""
     import numpy as np
 
-    points = np.array([(each["tokens"], each["loss"]) for each in records if each["loss"] is not None]).reshape(-1, 2)
-    stretches = np.array_split(points, max(1, min(_POINTS, len(points))))
-    with picture(content := io.BytesIO(), 3) as [axes]:
-        axes.plot(
-            *np.array([each.mean(axis=0) for each in stretches]).T,
-            color=INK,
-            linewidth=1.2,
-            marker="." * (len(points) < 30),
-        )
-        axes.set(xlabel="tokens", ylabel="training loss")
-        axes.xaxis.set_major_formatter(lambda tokens, place: amount(tokens))
-        axes.grid(alpha=0.25)
+    rounds = [each for each in records if "samples" in each]
+    along, labels = ("step", _OF_ROUNDS) if rounds else ("tokens", {"loss": "training loss"})
+    with picture(content := io.BytesIO(), *[1.8 if rounds else 3] * len(labels)) as panels:
+        for axes, (name, label) in zip(panels, labels.items(), strict=True):
+            known = [(each[along], each[name]) for each in rounds or records if each[name] is not None]
+            stretches = np.array_split(np.reshape(known, (-1, 2)), max(1, min(_POINTS, len(known))))
+            means = np.array([each.mean(axis=0) for each in stretches])
+            axes.plot(*means.T, color=INK, linewidth=1.2, marker="." * (len(known) < 30))
+            axes.set(ylabel=label)
+            axes.xaxis.set_major_formatter(lambda value, place: amount(value))
+            axes.grid(alpha=0.25)
+        panels[-1].set(xlabel=along)
     return content.getvalue()

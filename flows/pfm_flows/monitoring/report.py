@@ -1,13 +1,13 @@
 """A run's report: one HTML file that needs no other, and runs no script."""
 
-import base64
 import html
 import time
 from pathlib import Path
 from typing import Any
 
 from pfm_core import storage
-from pfm_flows.monitoring import plots, tables
+from pfm_flows.monitoring import tables
+from pfm_flows.monitoring.training import course_of
 from pfm_flows.production import Production
 from pfm_flows.workspace import stamp
 
@@ -16,11 +16,7 @@ def write_report(production: Production, steps: tables.Steps) -> str:
     import jinja2
 
     done = {stage: step.artifact for stage, step in steps.items() if step.artifact}
-    models = {
-        stage: {"stats": each.stats, "curve": base64.b64encode(storage.read(f"{each.path}/{plots.LOSS}")).decode()}
-        for stage, each in done.items()
-        if "loss" in each.stats
-    }
+    models = {stage: (step.report()["stats"], course) for stage, step in steps.items() if (course := course_of(step))}
     dropped: list[dict[str, Any]] = [
         {"stage": stage, "source": source, "reason": reason, "documents": documents}
         for stage in ("filter", "dedup")

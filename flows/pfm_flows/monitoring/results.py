@@ -1,15 +1,16 @@
 """What finished stages and runs leave in the Prefect UI. No document is quoted, as a purge would not reach it."""
 
-import base64
 import re
+from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import httpx
 from prefect import artifacts
 
-from pfm_core import storage
 from pfm_core.errors import Failure
-from pfm_flows.monitoring import plots, tables
+from pfm_flows.monitoring import tables
+from pfm_flows.monitoring.training import Course, course_of
 from pfm_flows.pipeline import Step
 from pfm_flows.runner import Run
 
@@ -20,16 +21,23 @@ def artifact_key(*words: str) -> str:
 
 
 def publish_stage(recipe: str, step: Step) -> None:
-    assert step.artifact, "it has run"
-    stats, name = step.artifact.stats, step.stage.name
+    """One that has run or failed."""
+    stats, name = step.report()["stats"], step.stage.name
     with suppress(httpx.HTTPError, Failure):  # the report has all this too
-        if "loss" in stats:
-            picture = base64.b64encode(storage.read(f"{step.artifact.path}/{plots.LOSS}")).decode()
-            key, description = artifact_key(recipe, name, "loss"), f"The loss fell to {stats['loss']:.3f}"
-            artifacts.create_image_artifact(f"data:image/png;base64,{picture}", key, description)
+        if course := course_of(step):
+            for artifact in course_artifacts(recipe, name, course):
+                artifacts.Artifact(**artifact).create()
         if stats.get("sample"):
             key = artifact_key(recipe, name, "sample")
             artifacts.create_markdown_artifact(tables.fenced(stats["sample"]), key, "What the model writes")
+
+
+def course_artifacts(recipe: str, stage: str, course: Course) -> Iterator[dict[str, Any]]:
+    key, about = ("rounds", "Reward, KL and length") if course.replies else ("loss", "The training loss")
+    yield {"type": "image", "data": course.picture, "key": artifact_key(recipe, stage, key), "description": about}
+    if course.replies:
+        shown = {"data": tables.markdown(course.replies), "description": "Replies, as training went on"}
+        yield {"type": "markdown", "key": artifact_key(recipe, stage, "replies"), **shown}
 
 
 def publish_run(run: Run) -> None:

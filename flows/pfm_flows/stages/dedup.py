@@ -34,7 +34,7 @@ class Dedup(DocumentStage):
     def tasks(self) -> dict[str, str]:
         """The files to decontaminate against, each by as much of its path as tells them apart."""
         urls = self.recipe.dedup.decontaminate
-        shared = os.path.commonprefix(list(map(redacted, urls))).rfind("/") + 1  # noqa: RUF071 (they may be URLs)
+        shared = os.path.commonprefix(list(map(redacted, urls))).rfind("/") + 1
         return {redacted(url)[shared:]: url for url in urls}
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:

@@ -35,6 +35,7 @@ class Adopt(Stage):
     """`pretrain: {from: ...}` without sources."""
 
     name = "pretrain"
+    version = 2
 
     @functools.cached_property
     def pinned(self) -> tuple[str, str]:

@@ -80,7 +80,7 @@ class Promote(Stage):
         for stage in self.evaluations:
             if model := production.artifact(stage.needs[0]):
                 known = production.artifact(stage.name)
-                same = known and stage.has_scored(known, model)
+                same = known and stage.has_scored(known, model, job.inputs)
                 scores |= _named(stage, known.stats if known and same else stage.result(job, model.path).stats())
         if HELD_OUT in ours and (model := production.artifact("pretrain")):
             texts = f"{job.inputs['shard'].path}/held_out.parquet"

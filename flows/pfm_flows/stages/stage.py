@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from pfm_core import storage
 from pfm_core.errors import Mistake
 from pfm_core.files import content_hashes, one_file
-from pfm_core.models.origin import ADAPTER
 from pfm_flows.listing import Listing
 from pfm_flows.production import Production
 from pfm_flows.recipe import Recipe
@@ -108,17 +107,6 @@ def export_folder(artifact: Artifact, destination: str) -> None:
                 raise Mistake(f"{destination} already holds another {name}. Choose an empty folder.")
     for name in files:
         storage.copy(f"{artifact.path}/{name}", f"{destination}/{name}")
-
-
-def export_adapter(artifact: Artifact, destination: str) -> None:
-    if not (files := storage.names(folder := f"{artifact.path}/{ADAPTER}")):
-        raise Mistake("Only a finetune with `method: lora`, of a model that `transformers` has, has a PEFT adapter.")
-    there = storage.names(destination)
-    differs = (storage.read(f"{destination}/{name}") != storage.read(f"{folder}/{name}") for name in there)
-    if there and (set(there) != set(files) or any(differs)):
-        raise Mistake(f"{destination} already holds other files. Choose an empty folder.")
-    for name in files:
-        storage.copy(f"{folder}/{name}", f"{destination}/{name}")
 
 
 def file_digest(setting: str, url: str) -> dict[str, str]:

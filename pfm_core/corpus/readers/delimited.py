@@ -54,7 +54,9 @@ def read(content: IO[bytes], span: Span, options: Options) -> Records:
 
 
 def _column(cells: list[str], name: str) -> str | None:
-    return key_of(dict.fromkeys(cells), name)
+    """A `name` such as `a or b` is met by either."""
+    found = (key_of(dict.fromkeys(cells), each) for each in (name, *name.split(" or ")))
+    return next((key for key in found if key is not None), None)
 
 
 def _rows(lines: Iterable[str], separator: str, quoted: bool, first: int = 1, **dialect: Any) -> Iterator[Row]:
