@@ -34,7 +34,9 @@ def _apart(prompt: Messages, sides: list[Messages]) -> tuple[Messages, list[Mess
     if prompt[1:] or any(each[1:] for each in sides):
         return prompt, sides
     texts, given = [each[0]["content"] for each in sides], plain_text(prompt)
-    shared = given or re.sub(r"\s*\S*\Z", "", os.path.commonprefix([f"{each} " for each in texts]).removesuffix(" "))
+    shared = given or "".join(
+        re.split(r"(\s+)", os.path.commonprefix([f"{each} " for each in texts]))[:-2]
+    )  # whole words
     if not all(each.startswith(shared) for each in texts):
         return prompt, sides
     return [turn("user", shared)], [[turn("assistant", each[len(shared) :])] for each in texts]

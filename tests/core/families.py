@@ -6,8 +6,10 @@ import json
 import zlib
 from dataclasses import replace
 
+import pytest
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 
 from pfm_core.models.blueprint import Blueprint, shapes_of
 from pfm_core.models.families import FAMILIES
@@ -84,6 +86,12 @@ def training(name, file, new):
     budget = {"tokens": "24k", "batch_tokens": 12 * 48} if new else {"tokens": 1000, "batch_tokens": 6 * 48}
     schedule, _ = defaults.pretraining_schedule(settings_of(name, **budget), start.model.architecture, {}, {})
     return Pretraining.of(start.model, series), (start if new else randomised(start)).weights, schedule
+
+
+def downloaded(name):
+    if not isinstance(try_to_load_from_cache(name, "model.safetensors"), str):
+        pytest.skip("not downloaded; `make hub-models` does that")
+    return name
 
 
 def exported(model, folder):

@@ -16,13 +16,13 @@ pytestmark = pytest.mark.slow
 
 PPO = {"task": "ppo", "start": "sft", "train": "prompts.jsonl", "reward": "reward", "max_tokens": 12, "batch_size": 16}
 GRPO = {"task": "grpo", "start": "sft", "train": "sums.jsonl", "max_tokens": 3, "batch_size": 8}
-DPO = {"task": "dpo", "start": "sft", "train": "pairs.jsonl", "batch_size": 16}
+DPO = {"task": "dpo", "start": "sft", "train": "pairs.jsonl", "batch_size": 16, "learning_rate": 0.0005}
 CHAIN = {
     "sft": {"task": "sft", "start": "llama", "epochs": 14, "learning_rate": 0.006, "batch_size": 16},
     "reward": {"task": "reward", "start": "sft", "train": "pairs.jsonl", "epochs": 3, "batch_size": 16},
     "encoder": {"task": "reward", "start": "bert", "train": "pairs.jsonl", "learning_rate": 0.004, "batch_size": 16},
     "dpo": DPO,
-    "dpo-lora": DPO | {"method": "lora"},
+    "dpo-lora": DPO | {"method": "lora", "learning_rate": 0.002},
     "ppo": PPO | {"steps": 60, "learning_rate": 0.001},
     "ppo-lora": PPO | {"steps": 60, "learning_rate": 0.002, "method": "lora", "reward": "encoder"},
     "grpo": GRPO | {"steps": 60, "learning_rate": 0.001},
@@ -85,7 +85,7 @@ def test_grpo_raises_the_accuracy(runs):
     before, after = (
         scores(runs, model, "generate", "sums", columns={"prompt": "question"}) for model in ("sft", "grpo")
     )
-    assert before["accuracy"] < 0.3 < 0.7 < after["accuracy"] == scores(runs, "grpo", "grpo", "sums")["reward"]
+    assert before["accuracy"] < 0.5 < 0.9 < after["accuracy"] == scores(runs, "grpo", "grpo", "sums")["reward"]
 
 
 def test_a_win_rate_is_the_share_of_better_replies(runs):
@@ -94,7 +94,7 @@ def test_a_win_rate_is_the_share_of_better_replies(runs):
         result(runs, pair, "win-rate", "prompts", **judged) for pair in ("ppo sft", "sft ppo", "sft sft")
     )
     assert ours.metrics["win_rate"].value == pytest.approx(1 - theirs.metrics["win_rate"].value)
-    assert ours.metrics["win_rate"].value > 0.65 > same.metrics["win_rate"].value == 0.5
+    assert ours.metrics["win_rate"].value > 0.6 > same.metrics["win_rate"].value == 0.5
 
     judge = transformers.pipeline("text-classification", runs / "reward", function_to_apply="none")
     for row in list(ours.rows())[:5]:

@@ -5,13 +5,15 @@ import random
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from core.families import SHAPES, blueprint_of, exported, randomised
 from pfm_core.errors import Mistake
 from pfm_core.inference import generation, prefixes, scoring
 from pfm_core.inference.generation import Sampling, generate, sample, text_of
 from pfm_core.inference.placement import for_inference
-from pfm_core.shards.packing import Reading
+from pfm_core.models import kernels
+from pfm_core.shards.packing import Reading, in_line
 from samples import stories
 
 
@@ -107,3 +109,41 @@ def test_a_sliding_window_scores_each_token_once_with_all_the_context_that_fits(
     assert len(ids) > 100
     np.testing.assert_allclose(scoring.token_nats(model, [text], stride=1)[0], expected, atol=1e-4)
     assert [len(each) for each in scoring.token_nats(model, [text, ""], stride=17)] == [len(expected), 0]
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1), (0, 0.3), (5, 0.7), (0, 0)])
+def test_top_p_keeps_the_tokens_that_transformers_keeps(top_k, top_p):
+    logits = 3 * torch.randn(1, 40, generator=torch.Generator().manual_seed(0))
+    kept = transformers.TopPLogitsWarper(top_p)(None, transformers.TopKLogitsWarper(top_k or 40)(None, logits / 2))
+    chosen = generation._choose(logits.expand(5000, -1), Sampling(1, 2, top_k, top_p), np.arange(5000) / 5000)
+    np.testing.assert_allclose(np.bincount(chosen, minlength=40) / 5000, kept[0].softmax(0), atol=3e-4)
+
+
+@pytest.mark.parametrize(("name", "beams"), [("t5", 2), ("t5-1.0", 5), ("bart", 3)])
+@torch.no_grad()
+def test_beam_search_equals_that_of_transformers(name, beams, tmp_path):
+    model, found = model_of(name), []
+    for scale in (1, 2.5, -2.5):  # so that some texts end
+        model.head.weight[model.tokenizer.eos_id] *= scale
+        theirs, prompts = exported(model, tmp_path / str(scale)), prompts_of(model)
+        options = {"max_new_tokens": 12, "num_beams": beams, "forced_eos_token_id": None}
+        options["suppress_tokens"] = list(range(model.tokenizer.vocab_size, model.architecture.vocab_size))
+        found += (written := sample(model, prompts, Sampling(12, beams=beams)))
+        assert written == [theirs.generate(torch.tensor([each]), **options)[0, 1:].tolist() for each in prompts]
+    assert len(set(map(len, found))) > 1
+
+
+@pytest.mark.parametrize("name", ["qwen3", "mistral", "gpt2"])
+def test_a_line_of_groups_gives_each_reading_its_own_scores_and_reads_a_prompt_once(name, monkeypatch):
+    monkeypatch.setattr(kernels, "_CPU_QUERIES", 30)
+    model, rng = model_of(name), random.Random(0)
+    prompts = [rng.choices(range(99), k=length) for length in (1, 2, 30, 7, 11)]
+    replies = [[rng.choices(range(3), k=rng.randint(1, 9)) for _ in range(size)] for size in (2, 3, 2, 1, 4)]
+    groups = [[Reading(ids + new[:-1], new) for new in each] for ids, each in zip(prompts, replies, strict=True)]
+    expected = scoring.likelihoods(model, [each for group in groups for each in group])
+    np.testing.assert_allclose(
+        np.concatenate(scoring.token_scores(model, groups)), np.concatenate(expected)[:, :1], atol=1e-4
+    )
+    assert in_line(groups).ids.size == sum(
+        len(ids) - 1 + sum(map(len, each)) for ids, each in zip(prompts, replies, strict=True)
+    )

@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 import transformers
-from huggingface_hub import try_to_load_from_cache
 
-from core.families import blueprint_of, randomised
+from core.families import blueprint_of, downloaded, randomised
 from core.peers import best_span, in_lm_eval, records_in, write_records
 from pfm_core.models.folder import save_model
 from pfm_core.tasks.evaluation import evaluate
@@ -13,12 +12,6 @@ from pfm_core.tasks.settings import Evaluate
 from pfm_core.tasks.task import column
 
 pytestmark = pytest.mark.slow
-
-
-def downloaded(name):
-    if not isinstance(try_to_load_from_cache(name, "model.safetensors"), str):
-        pytest.skip("not downloaded; `make hub-models` does that")
-    return name
 
 
 def result(model, data, **settings):

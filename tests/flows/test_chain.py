@@ -104,7 +104,7 @@ def test_outputs_change_only_with_a_stage_version(chain):
         "tokenizer": 2,
         "shard": 2,
         "pretrain": 3,
-        "finetune.mood": 3,
+        "finetune.mood": 4,
     } | dict.fromkeys(MODELS[2:], 2)
     assert storage.digest(shard_rows(recipe, stages)) == "bdb519764f00534d6e38b7ee26c9a6f3"
     assert stages["pretrain"]["stats"]["loss"] == pytest.approx(1.0158, abs=2e-3)

@@ -71,7 +71,7 @@ def test_a_mistake_gets_one_line_with_its_place(tmp_path, text, message):
 
 @pytest.mark.parametrize("starter", STARTERS.values(), ids=STARTERS)
 def test_starters_are_valid(starter):
-    assert load_recipe(starter).sources
+    assert (recipe := load_recipe(starter)).sources or recipe.finetune
 
 
 def test_the_reference_is_current():

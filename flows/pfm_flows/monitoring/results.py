@@ -26,7 +26,8 @@ def publish_stage(recipe: str, step: Step) -> None:
     with suppress(httpx.HTTPError, Failure):  # the report has all this too
         if course := course_of(step):
             for artifact in course_artifacts(recipe, name, course):
-                artifacts.Artifact(**artifact).create()
+                create = getattr(artifacts, f"create_{artifact['type']}_artifact")
+                create(artifact["data"], artifact["key"], artifact["description"])
         if stats.get("sample"):
             key = artifact_key(recipe, name, "sample")
             artifacts.create_markdown_artifact(tables.fenced(stats["sample"]), key, "What the model writes")

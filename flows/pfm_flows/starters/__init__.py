@@ -14,7 +14,7 @@ def write_starter(starter: str, folder: Path) -> Path:
     if recipe.exists():
         raise Mistake(f"{recipe} already exists. Move it, or name another folder: `pfm init {starter} FOLDER`.")
     folder.mkdir(parents=True, exist_ok=True)
-    if starter == "demo":
+    if data.name in STARTERS[starter].read_text("utf-8"):
         from pfm_flows.starters.demo_data import write_demo_data
 
         write_demo_data(data)

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import random
 import re
 from collections.abc import Iterable, Iterator
 from importlib import metadata
@@ -12,10 +13,12 @@ from pfm_core import storage
 PACKAGES = ("networkx", "prefect", "ray", "scipy", "sqlalchemy", "torch")  # pfm needs each of them anyway
 _DOCSTRING = re.compile(r':\n +[rR]?"""(.*?)"""', re.DOTALL)  # many times faster than parsing the code
 _PARAGRAPHS = {"train": 1000, "dev": 150}  # of each package
+_SENTENCE = re.compile(r"[^<]{30,120}?\.(?= [A-Z]|$)")
+_QUESTIONS = ("Tell me about {}.", "What does {} do?", "Say something about {}.", "What should I know about {}?")
 
 
 def write_demo_data(folder: Path) -> None:
-    """A corpus of docstrings and READMEs, and paragraphs labelled with their package."""
+    """A corpus of docstrings and READMEs, paragraphs labelled with their package, and conversations about those."""
     readmes = {each.name: each.metadata.json.get("description") for each in metadata.distributions()}
     _write(folder / "readmes.jsonl", ({"id": name, "text": text} for name, text in sorted(readmes.items()) if text))
 
@@ -35,6 +38,22 @@ def write_demo_data(folder: Path) -> None:
             labelled[split] += [{"text": text, "package": package} for text in chosen]
     for split, examples in labelled.items():
         _write(folder / f"{split}.jsonl", examples)
+        _write_conversations(folder, "-dev" * (split == "dev"), examples)
+
+
+def _write_conversations(folder: Path, suffix: str, paragraphs: list[dict[str, str]]) -> None:
+    """Asked about a package, the assistant says a sentence of its documentation. One of another package's is worse."""
+    firsts = ((each["package"], _SENTENCE.match(" ".join(each["text"].split()))) for each in paragraphs)
+    sentences, chance = [(package, found[0]) for package, found in firsts if found], random.Random(0)
+    chance.shuffle(sentences)
+    asked = [chance.choice(_QUESTIONS).format(package) for package, _ in sentences]
+    instructions = ({"instruction": each, "output": text} for each, (_, text) in zip(asked, sentences, strict=True))
+    _write(folder / f"instructions{suffix}.jsonl", instructions)
+    rows = zip(asked, sentences, sentences[1:], strict=False)
+    pairs = (
+        {"prompt": each, "chosen": ours[1], "rejected": other[1]} for each, ours, other in rows if ours[0] != other[0]
+    )
+    _write(folder / f"preferences{suffix}.jsonl", pairs)
 
 
 def _docstrings(package: str) -> Iterator[tuple[str, int, str]]:
