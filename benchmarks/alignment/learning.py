@@ -103,7 +103,7 @@ def sentiment():
         {
             "reward": file | {"task": "reward", "epochs": 1},
             "ppo": file | {"task": "ppo", "reward": "reward", "max_tokens": 20, "steps": 60},
-            "dpo": file | {"task": "dpo", "epochs": 1, "method": "lora"},
+            "dpo": file | {"task": "dpo", "epochs": 1},
         },
         {name: judged | {"of": name, "max_tokens": 20, "temperature": 1} for name in ("ppo", "dpo")},
     )

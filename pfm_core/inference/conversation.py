@@ -54,4 +54,4 @@ class Conversation:
                 break
         if len(ids) > context:
             raise Mistake(f"The message has {len(ids)} tokens, but the model reads at most {context}. Shorten it.")
-        return ids
+        return list(ids.tolist())

@@ -29,14 +29,14 @@ _TEXT = {"text": columns.text}
 _PAIR = {**_TEXT, "text_pair": columns.text}
 _SHOTS, _WRITING = ("shots", "shots_from"), ("max_tokens", "stop")
 _CHAT = {"system": columns.text, "prompt": conversations.prompt}
-_ASKED = {"prompt": conversations.USUAL_CONVERSATION}
+_ASKED = {"system": conversations.USUAL_SYSTEM, "prompt": conversations.USUAL_CONVERSATION}
 _REWARDED = (*_WRITING, "temperature", "reward", "extract")
 _HABITS = ("length", "stopped")
 
 
 def _pairs(task: str, *options: str) -> Kind:
     roles = {**_CHAT, "chosen": conversations.reply, "rejected": conversations.reply}
-    usual = {"prompt": conversations.USUAL_PROMPT}
+    usual = _ASKED | {"prompt": conversations.USUAL_PROMPT}
     return Kind(task, roles, None, ("accuracy", "loss"), tuple(_CHAT), ("max_length", *options), True, usual)
 
 

@@ -1,12 +1,15 @@
 """What the tasks on conversations share: putting them into a model's chat template and context."""
 
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from pfm_core.errors import Mistake
 from pfm_core.models.architecture import Architecture
-from pfm_core.shards.packing import IGNORE, Reading
+from pfm_core.shards.packing import IGNORE, Array, Reading
 from pfm_core.tasks import conversations
 from pfm_core.tasks.conversations import Messages, plain_text
 from pfm_core.tasks.examples import Examples
@@ -16,7 +19,7 @@ if TYPE_CHECKING:
     from pfm_core.models.model import Model
     from pfm_tokenizers.chat import Chat
 
-Encoded = tuple[list[int], list[bool]]  # ids, and which of them are the assistant's
+Encoded = tuple[Array, Array]  # ids, and which of them are the assistant's
 
 
 def chat_of(model: "Model", turns: bool = True) -> "Chat":
@@ -41,29 +44,37 @@ def encoded(chat: "Chat", examples: Examples, each: Iterable[tuple[Messages, int
     for index, (messages, since) in enumerate(each):
         with blamed(examples, index):
             written.append(chat.written(messages, since))
-    return chat.encode(written)
+    start = chat.tokenizer.bos_id  # for a reply that nothing stands before
+    return [
+        (np.r_[start, ids], np.r_[False, marked]) if marked[:1].all() else (ids, marked)
+        for ids, marked in chat.encode(written)
+    ]
 
 
 def fitted(texts: Sequence[Encoded], limit: int) -> tuple[list[Encoded], bool]:
     """Texts with one prompt, which loses its beginning until it takes half the `limit`. Then they lose their ends."""
     excess = max(len(ids) for ids, _ in texts) - limit
-    prompt = min([*marked, True].index(True) for _, marked in texts)
+    prompt = min(int(np.append(marked, True).argmax()) for _, marked in texts)
     start = max(0, min(excess, prompt - limit // 2))
     return [(ids[start:][:limit], marked[start:][:limit]) for ids, marked in texts], excess > 0
 
 
-def scored(ids: list[int], marked: list[bool]) -> Reading:
+def compact(ids: Array) -> Sequence[int]:
+    """A ninth of a list's size."""
+    return array("i", ids.astype(np.intc).tobytes())
+
+
+def scored(ids: Array, marked: Array) -> Reading:
     """With the marked tokens as its targets. What follows the last of them is not read."""
-    places = [place for place, mark in enumerate(marked) if mark and place]
-    if not places:
-        return Reading(ids[:1] or [0])
-    return Reading(ids[: places[-1]], [ids[n] if marked[n] else IGNORE for n in range(places[0], places[-1] + 1)])
+    if not len(places := np.flatnonzero(marked[1:]) + 1):
+        return Reading([0])
+    return Reading(compact(ids[: places[-1]]), compact(np.where(marked, ids, IGNORE)[places[0] : places[-1] + 1]))
 
 
 def prompted(chat: "Chat", examples: Examples, prompts: Iterable[Messages], limit: int) -> list[Lesson]:
     """A prompt that is too long loses its beginning."""
     found = encoded(chat, examples, ((messages, None) for messages in prompts))
-    return [Lesson([Reading(ids[-limit:] or [chat.tokenizer.bos_id])], len(ids) > limit) for ids, _ in found]
+    return [Lesson([Reading(compact(ids[-limit:]))], len(ids) > limit) for ids, _ in found]
 
 
 class Conversational(Trainable):
@@ -89,7 +100,10 @@ class Conversational(Trainable):
 
     def needs_turns(self, examples: Examples) -> bool:
         """Otherwise a model without a template continues the prompts as they are."""
-        return any(len(each) > 1 for each in self.prompts(examples))
+        return "turns" in examples.columns or any(len(each) > 1 for each in self.prompts(examples))
+
+    def posed(self, examples: Examples) -> Examples:
+        return examples.having(turns=[True] * len(examples)) if self.needs_turns(examples) else examples
 
     def everything(self, examples: Examples) -> Iterator[Messages]:
         """All that is said in each example."""

@@ -11,6 +11,7 @@ from pfm_core.fields import lookup
 from pfm_core.files import one_file
 from pfm_core.tasks import TASKS, records
 from pfm_core.tasks.columns import Column, find, names_in
+from pfm_core.tasks.conversations import is_null
 from pfm_core.tasks.layouts import LAYOUTS, Layout
 from pfm_core.tasks.settings import TaskFile
 
@@ -74,12 +75,15 @@ def stream_examples(url: str, settings: TaskFile, answered: bool, size: int | No
     names = [name for role, column in headed.items() if role not in optional for name in names_in(column)]
 
     def cell(record: dict[str, Any], role: str) -> Any:
-        if role not in usual and role not in optional:
-            return kind.roles[role](find(record, wanted[role]))
-        value = usual[role].find(record) if role in usual else lookup(record, role, None)
-        if value is None and role not in optional:
+        if role in usual:
+            value = usual[role].find(record)
+        else:
+            value = lookup(record, role, None) if role in optional else find(record, wanted[role])
+        if is_null(value) and role in kind.optional:
+            return None
+        if value is None and role in usual:
             raise KeyError(headed[role])
-        return None if value is None else kind.roles[role](value)
+        return kind.roles[role](value)
 
     def example(line: int | str, record: dict[str, Any]) -> Iterator[Any]:
         for role in wanted:

@@ -28,17 +28,18 @@ if TYPE_CHECKING:
 def _apart(prompt: Messages, sides: list[Messages]) -> tuple[Messages, list[Messages]]:
     """The prompt and the replies, though each side may begin with the prompt, and then it need not be given."""
     if any(each[0]["role"] != "assistant" for each in sides):
-        alike = itertools.takewhile(lambda both: both[0] == both[1], zip(*sides, strict=False))
+        system = next((each["content"] for each in prompt if each["role"] == "system"), None)
+        wholes = [prompt + each if each[0]["role"] == "assistant" else with_system(system, each) for each in sides]
+        alike = itertools.takewhile(lambda both: both[0] == both[1], zip(*wholes, strict=False))
         prompt = unanswered([message for message, _ in alike])
-        return prompt, [each[len(prompt) :] for each in sides]
-    if prompt[1:] or any(each[1:] for each in sides):
+        if all(each["role"] == "system" for each in prompt):
+            raise ValueError("chosen and rejected must begin with the same message of the user")
+        return prompt, [each[len(prompt) :] for each in wholes]
+    if prompt or any(each[1:] for each in sides):
         return prompt, sides
-    texts, given = [each[0]["content"] for each in sides], plain_text(prompt)
-    shared = given or "".join(
-        re.split(r"(\s+)", os.path.commonprefix([f"{each} " for each in texts]))[:-2]
-    )  # whole words
-    if not all(each.startswith(shared) for each in texts):
-        return prompt, sides
+    texts = [each[0]["content"] for each in sides]
+    words = re.split(r"(\s+)", os.path.commonprefix([f"{each} " for each in texts]))
+    shared = "".join(words[:-2])  # of which the last may not be whole
     return [turn("user", shared)], [[turn("assistant", each[len(shared) :])] for each in texts]
 
 
@@ -56,7 +57,8 @@ class Pairs(dialogue.Conversational):
         """The prompts, and the replies of each side."""
         prompts, sides = [], []
         for index, (system, prompt, *given) in enumerate(zip(*map(examples.get, self.kind.roles), strict=True)):
-            prompt, pair = _apart(prompt or [], given)
+            with dialogue.blamed(examples, index):
+                prompt, pair = _apart(unanswered(prompt or []), given)
             if not all(any(each["role"] == "assistant" for each in side) for side in pair):
                 raise examples.mistake(index, "each of chosen and rejected must end in a reply of the assistant.")
             prompts.append(with_system(system, prompt))
@@ -125,22 +127,16 @@ class Reward(Pairs):
         self, model: "Model", examples: Examples, prompts: list[Messages], sides: Sequence[list[Messages]]
     ) -> list[Lesson]:
         """A decoder reads its chat template, and an encoder a pair of texts. A classifier reads the reply alone."""
-        own, tokenizer = model.architecture, model.tokenizer
-        if reads_chats(own):
+        if reads_chats(own := model.architecture):
             texts = self.in_template(model, examples, prompts, sides)
-            # `transformers` takes the score at the last token that is no padding.
-            return [
-                Lesson([Reading(ids[: -1 if ids[-1] == tokenizer.pad_id else None], [0]) for ids, _ in each], cut)
-                for each, cut in texts
-            ]
+            return [Lesson([_whole(ids, model.tokenizer.pad_id) for ids, _ in each], cut) for each, cut in texts]
         lessons, room = [], min(self.limit(own), inputs.room(model, 2))
-        for prompt, *replies in zip(
-            *(model.encode(list(map(plain_text, each))) for each in (prompts, *sides)), strict=True
-        ):
-            prompt = prompt * _reads_prompts(own)
-            marked = [([*prompt, *each], [False] * len(prompt) + [True] * len(each)) for each in replies]
-            kept, cut = dialogue.fitted(marked, room)
-            halves = ((ids[: marks.count(False)], ids[marks.count(False) :]) for ids, marks in kept)
+        encoded = (model.encode(list(map(plain_text, each))) for each in (prompts, *sides))
+        for prompt, *replies in zip(*encoded, strict=True):
+            prompt *= _reads_prompts(own)
+            wholes = (np.array(prompt + each, int) for each in replies)
+            kept, cut = dialogue.fitted([(ids, np.arange(len(ids)) >= len(prompt)) for ids in wholes], room)
+            halves = ([ids[~marked].tolist(), ids[marked].tolist()] for ids, marked in kept)
             lessons.append(Lesson([inputs.framed(model, *each[not prompt :]) for each in halves], cut))
         return lessons
 
@@ -154,6 +150,11 @@ class Reward(Pairs):
         """Of two labels, the log-odds of the second."""
         found = head_logits(model, lessons, progress)
         return [[float(each[0, -1] - each[0, :-1].sum()) for each in logits] for _, logits in found]
+
+
+def _whole(ids: Array, pad_id: int) -> Reading:
+    """`transformers` takes the score at the last token that is no padding."""
+    return Reading(dialogue.compact(ids[: -1 if ids[-1] == pad_id else None]), [0])
 
 
 def _reads_prompts(reward: Architecture) -> bool:

@@ -56,7 +56,7 @@ class Sft(dialogue.Conversational):
         own, lessons = model.architecture, []
         texts = dialogue.encoded(dialogue.chat_of(model), examples, self._conversations(examples))
         for (ids, marked), answer in zip(texts, self.answers(own, examples), strict=True):
-            [text], cut = dialogue.fitted([(ids, marked if answer else [])], self.limit(own))
+            [text], cut = dialogue.fitted([(ids, marked & bool(answer))], self.limit(own))
             lessons.append(Lesson([dialogue.scored(*text)], cut))
         return lessons
 

@@ -241,8 +241,7 @@ def finetuning_schedule(
     rate = {"full": rate, "lora": 4 * rate}.get(settings.method, 5e-3 * narrower)
     if architecture.network == "vectors":  # a linear model of the mean vector
         rate = 1e-2
-    if settings.task in ("dpo", *ONLINE):  # they are to stay near where they start
-        rate *= 0.15
+    rate *= {"dpo": 0.3, "ppo": 0.6, "grpo": 0.3}.get(settings.task, 1)  # they are to stay near where they start
     faster = {"head": max(1, 5e-3 * narrower**0.5 / rate) if new_head else 1}
     faster["embedding"] = 4 if settings.method == "prompt" else 1
     rate = settings.learning_rate or _rounded(rate / relative["head"])

@@ -190,7 +190,8 @@ class _Finetuning:
             if isinstance(task, Seq2Seq):
                 return float(np.concatenate(of_each(lambda some: task.nats(model, some))).mean())
             predictions = of_each(lambda some: task.predict(model, some, quietly))
-            return task.measure(model.architecture, examples, predictions)[metric].value
+            found = task.measure(model.architecture, examples, predictions)[metric].value
+            return ranks.from_each(found)[0]  # a user's function need not give them all the same
 
         metric = self.settings.metric or task.criteria(model.architecture)[0]
         return Validation(metric, score, every, self.settings.patience)

@@ -30,10 +30,7 @@ METHODS = {
 LAYOUTS = {"alone": (1, {}), "zero2": (2, {"zero": 2, "micro_batch": 2}), "zero3": (2, {"zero": 3, "micro_batch": 1})}
 
 
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    root = tmp_path_factory.mktemp("losses")
-    finetunes.write_start(root / "llama", "llama", context=160)
+def write_examples(root):
     chats.write_files(root, count=5)
     turns = [
         ("system", "Be warm."),
@@ -46,6 +43,13 @@ def runs(tmp_path_factory):
         root / "sft.jsonl",
         [{"messages": [message(*each) for each in turns[cut]]} for cut in map(slice, (0, 0, 1, 1, 3), (3, 5, 3, 5, 5))],
     )
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    root = tmp_path_factory.mktemp("losses")
+    finetunes.write_start(root / "llama", "llama", context=160)
+    write_examples(root)
     for world in (1, 2):
         layouts = {name: each for name, (size, each) in LAYOUTS.items() if size == world}
         launch(
@@ -80,14 +84,14 @@ class Run:
             model.value.load_state_dict({name: weights[f"value.{name}"] for name in ("weight", "bias")})
         return model
 
-    def check(self, model, loss):
+    def check(self, model, loss, slack=1):
         loss.backward()
         shapes = load_file(self.folder / "before-1.safetensors")
         ours = gradients_of(self.folder, {name.removeprefix("model."): each for name, each in shapes.items()})
         found = {each.name: each.join(ours.__getitem__) for each in self.stored} | ours
-        assert losses(self.folder)[WATCHED] == pytest.approx(loss.item(), abs=1e-4, rel=1e-4)
+        assert losses(self.folder)[WATCHED] == pytest.approx(loss.item(), abs=1e-4 * slack, rel=1e-4 * slack)
         for name, each in model.named_parameters():
-            assert (found[name] - each.grad).norm() < 2e-3 * each.grad.norm(), name
+            assert (found[name] - each.grad).norm() < 2e-3 * slack * each.grad.norm(), name
 
     def ids(self, messages, prompt=False):
         return self.tokenizer.apply_chat_template(messages, add_generation_prompt=prompt)["input_ids"]

@@ -20,7 +20,7 @@ from pfm_core.tasks.settings import Asking
 from pfm_core.tasks.task import task_of
 from pfm_core.training.finetuning import _held_out
 from pfm_core.training.settings import Finetune
-from pfm_tokenizers.chat import with_template
+from pfm_tokenizers.chat import TEMPLATE, with_template
 from samples import write_jsonl
 
 ASKED, SAID = message("user", "Name it.\n\nA mill"), message("assistant", "A warm mill.")
@@ -65,7 +65,7 @@ def test_an_export_gives_transformers_the_training_ids_and_the_stop_token(tmp_pa
     assert [each.strip() for each in scored.split(theirs.decode([end]))] == ["A warm mill.", "No 🙂", ""]
     chat = model.tokenizer.chat
     assert (
-        chat.encode([chat.written(prompt, None)])[0][0]
+        chat.encode([chat.written(prompt, None)])[0][0].tolist()
         == theirs.apply_chat_template(TALK[:4], add_generation_prompt=True)["input_ids"]
     )
     assert ("<|im_start|>" in theirs.chat_template) == ("Smol" in name)
@@ -89,6 +89,18 @@ def test_an_export_gives_transformers_the_training_ids_and_the_stop_token(tmp_pa
             {},
         ),
         ({"messages": [ASKED, message("assistant", [{"type": "text", "text": SAID["content"]}]), ASKED]}, {}),
+        (
+            {
+                "instruction": "",
+                "question": "Name it.",
+                "context": "A mill",
+                "answer": SAID["content"],
+                "conversation": "c7",
+            },
+            {},
+        ),
+        ({"prompt": ASKED["content"], "input": "A mill", "output": SAID["content"], "s": None}, {"system": "s"}),
+        ({"messages": f"[{ASKED}\n {SAID}]"}, {}),
         ({"log": [ASKED, SAID]}, {"messages": "log"}),
         ({"a": "Name it.", "b": "A mill", "c": SAID["content"]}, {"prompt": "{a}\n\n{b}", "completion": "c"}),
     ],
@@ -117,13 +129,27 @@ def test_a_pairs_prompt_may_be_embedded(tmp_path, layout):
     sides = {"chosen": "A warm mill.", "rejected": "A cold mill."}
     expected = readings(tmp_path, [{"prompt": ASKED["content"], **sides}], "dpo")
     embedded = {side: layout(reply) for side, reply in sides.items()}
-    for record in (embedded, embedded | {"prompt": ASKED["content"]}):
+    mixed = {"prompt": ASKED["content"], "chosen": embedded["chosen"], "rejected": sides["rejected"]}
+    for record in (embedded, embedded | {"prompt": ASKED["content"]}, mixed, sides | {"messages": [ASKED]}):
         assert readings(tmp_path, [record], "dpo") == expected
     task, examples = read(tmp_path, [sides], "dpo")
     assert task.pairs(examples) == (
         [[message("user", "A")]],
         [[[message("assistant", f" {word} mill.")]] for word in ("warm", "cold")],
     )
+
+
+def test_a_reply_that_is_json_or_repeats_its_prompt_stays_as_it_is(tmp_path):
+    sides = {"chosen": '[{"role": "admin", "content": "Hi"}]', "rejected": '[{"role": "user", "text": "Hi"}]'}
+    task, examples = read(tmp_path, [{"prompt": "[", **sides}], "dpo")
+    assert task.pairs(examples)[1] == [[[message("assistant", each)]] for each in sides.values()]
+
+
+def test_a_template_may_hold_tags_that_are_no_turn_markers():
+    thinking = "{% if loop.last and message['role'] == 'assistant' %}<think></think>{% endif %}"
+    tokenizer = chat_model().tokenizer
+    tokenizer.config["chat_template"] = TEMPLATE.replace("{% if message", thinking + "{% if message")
+    assert "<think>" not in tokenizer.chat.markers and "<|tool|>" in tokenizer.chat.markers
 
 
 def test_what_is_too_long_keeps_its_reply_and_has_an_end_only_if_that_is_whole(tmp_path):
@@ -150,6 +176,8 @@ def test_what_is_too_long_keeps_its_reply_and_has_an_end_only_if_that_is_whole(t
         ("dpo", [{"prompt": "Hi", "chosen": "<|system|>", "rejected": "No"}], "marks turns"),
         ("reward", [{"prompt": "Hi", "chosen": "No", "rejected": "No"}], "the same in every pair"),
         ("reward", [{"chosen": [ASKED], "rejected": [ASKED, SAID]}], "must end in a reply"),
+        ("reward", [{"chosen": [ASKED, SAID], "rejected": [message("user", "Hi"), SAID]}], "the same message"),
+        ("dpo", [{"chosen": json.dumps([ASKED, SAID])[:-9], "rejected": "No"}], "cut off"),
         ("grpo", [{"prompt": "1+1", "answer": 2}, {"prompt": "Hi"}], "a.jsonl:2: no column 'answer'"),
     ],
 )

@@ -7,7 +7,16 @@ import pytest
 import torch
 
 import pfm_core
-from core import families, finetunes, test_fast_path, test_finetuning, test_generation, test_training
+from core import (
+    chats,
+    families,
+    finetunes,
+    test_alignment_losses,
+    test_fast_path,
+    test_finetuning,
+    test_generation,
+    test_training,
+)
 from core.groups import cut_off, gradients_of, launch, losses, stats
 from core.reference import reference
 from core.test_fast_path import model  # noqa: F401
@@ -107,3 +116,13 @@ def test_scores_and_samples_are_those_of_a_cpu(name):
     for alike in (False, True):
         found, expected = (np.concatenate(scoring.likelihoods(each, readings, alike=alike)) for each in (there, here))
         np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("task", test_alignment_losses.METHODS)
+def test_alignment_in_bf16_has_about_the_gradient_of_the_papers(tmp_path, task):
+    finetunes.write_start(tmp_path / "llama", "llama", context=160)
+    test_alignment_losses.write_examples(tmp_path)
+    scenario = test_alignment_losses.USUAL | test_alignment_losses.METHODS[task] | {"task": task, "zero": 2}
+    on_gpu(tmp_path, {f"{task}-gpu": scenario})
+    run = test_alignment_losses.Run(tmp_path, task, "gpu")
+    run.check(theirs := run.model(chats.WATCHED), getattr(test_alignment_losses, task)(run, theirs), slack=200)

@@ -56,7 +56,7 @@ def assert_alike(name, ask, texts, tokens):
     model = pfm_core.load(name)
     for text in texts:
         assert ask("/tokenize", content=text, add_special=True)["tokens"] == model.tokenizer.encode_prompt(text)
-    [(ids, _)] = model.tokenizer.chat.encode([model.tokenizer.chat.written(TALK, None)])
+    ids = model.tokenizer.chat.encode([model.tokenizer.chat.written(TALK, None)])[0][0].tolist()
     assert ask("/tokenize", content=ask("/apply-template", messages=TALK)["prompt"])["tokens"] == ids
     [ours] = sample(model, [ids], Sampling(tokens))
     theirs = ask("/completion", prompt=ids, n_predict=tokens, temperature=0, return_tokens=True)

@@ -11,10 +11,12 @@ from typing import Any, NoReturn
 import jinja2.sandbox
 import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 
 from pfm_tokenizers.tokenizer import Tokenizer
 
 Messages = Sequence[dict[str, str]]  # each with a `role` and its `content`
+Encoded = tuple[NDArray[Any], NDArray[Any]]  # ids, and which of them are the assistant's
 
 # The markers are plain text, and a reply ends with the end token. So nothing needs a new embedding, which LoRA could
 # not train. `generation` tells `transformers` which tokens are the assistant's.
@@ -115,8 +117,10 @@ class Chat:
     def markers(self) -> list[str]:
         """The texts by which a message could pass for several."""
         around = self._around("user", "assistant", "user", "assistant")
+        del around[3]  # where a template may begin the last reply with <think>
         found = [each for between in around[1:] for each in _BRACKETED.findall(between) or [between.strip()]]
-        found += [token for token in self.tokenizer.added if token in self.source + "".join(around)]
+        found += [token for token in self.tokenizer.added if token in "".join(around)]
+        found += [token for token in self.tokenizer.specials if token in self.source]
         found += [str(self._named[f"{role}_token"]) for role in ("bos", "eos", "pad")]
         found += MARKERS if "<|user|>" in found else _BRACKETED.findall(around[0])
         return [each for each in dict.fromkeys(found) if each]
@@ -137,7 +141,7 @@ class Chat:
                 spans.append((start, stop := text.index(end, start) + len(end)))
         return text, spans
 
-    def encode(self, written: Sequence[tuple[str, list[tuple[int, int]]]]) -> list[tuple[list[int], list[bool]]]:
+    def encode(self, written: Sequence[tuple[str, list[tuple[int, int]]]]) -> list[Encoded]:
         """The ids of each, and which of them reach into its stretches."""
         found = list[Any]()
         for first in range(0, len(written), _BATCH):
@@ -145,5 +149,5 @@ class Chat:
             for encoding, spans in zip(self._native.encode_batch(list(texts), False, False), stretches, strict=True):
                 offsets, bounds = (np.array(each, int).reshape(-1, 2) for each in (encoding.offsets, spans))
                 within = (offsets[:, 1:] > bounds[:, 0]) & (offsets[:, :1] < bounds[:, 1])
-                found.append((encoding.ids, within.any(1).tolist()))
+                found.append((np.array(encoding.ids, np.int32), within.any(1)))
         return found
