@@ -17,9 +17,7 @@ from pfm_core.tasks.task import Lesson, Trainable
 
 if TYPE_CHECKING:
     from pfm_core.models.model import Model
-    from pfm_tokenizers.chat import Chat
-
-Encoded = tuple[Array, Array]  # ids, and which of them are the assistant's
+    from pfm_tokenizers.chat import Chat, Encoded
 
 
 def chat_of(model: "Model", turns: bool = True) -> "Chat":
@@ -38,7 +36,7 @@ def blamed(examples: Examples, index: int) -> Iterator[None]:
         raise examples.mistake(index, f"{error}.") from None
 
 
-def encoded(chat: "Chat", examples: Examples, each: Iterable[tuple[Messages, int | None]]) -> list[Encoded]:
+def encoded(chat: "Chat", examples: Examples, each: Iterable[tuple[Messages, int | None]]) -> list["Encoded"]:
     """Given for each example its messages, and the first whose replies count; or None, for a prompt."""
     written = []
     for index, (messages, since) in enumerate(each):
@@ -51,7 +49,7 @@ def encoded(chat: "Chat", examples: Examples, each: Iterable[tuple[Messages, int
     ]
 
 
-def fitted(texts: Sequence[Encoded], limit: int) -> tuple[list[Encoded], bool]:
+def fitted(texts: Sequence["Encoded"], limit: int) -> tuple[list["Encoded"], bool]:
     """Texts with one prompt, which loses its beginning until it takes half the `limit`. Then they lose their ends."""
     excess = max(len(ids) for ids, _ in texts) - limit
     prompt = min(int(np.append(marked, True).argmax()) for _, marked in texts)

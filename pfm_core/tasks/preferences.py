@@ -1,7 +1,6 @@
 """Pairs of a chosen and a rejected reply: for a reward model, and for direct preference optimisation."""
 
 import itertools
-import operator
 import os
 import re
 from abc import abstractmethod
@@ -23,6 +22,7 @@ from pfm_core.tasks.task import Lesson, Prediction, by_lesson, head_logits
 if TYPE_CHECKING:
     from pfm_core.inference.scoring import Progress
     from pfm_core.models.model import Model
+    from pfm_tokenizers.chat import Encoded
 
 
 def _apart(prompt: Messages, sides: list[Messages]) -> tuple[Messages, list[Messages]]:
@@ -66,8 +66,15 @@ class Pairs(dialogue.Conversational):
         return prompts, list(map(list, zip(*sides, strict=True)))
 
     def settled(self, examples: Examples) -> Examples:
-        if operator.eq(*self.pairs(examples)[1]):
+        prompts, (chosen, rejected) = self.pairs(examples)
+        if chosen == rejected:
             raise Mistake(f"{examples.file}: chosen and rejected are the same in every pair.")
+        if "prompt" not in examples.columns and 2 * sum(not each[-1]["content"] for each in prompts if each) > len(
+            prompts
+        ):
+            raise Mistake(
+                f"{examples.file}: no prompts, in a column or at the start of both texts. Set `columns.prompt`."
+            )
         return examples
 
     def prompts(self, examples: Examples) -> list[Messages]:
@@ -96,7 +103,7 @@ class Pairs(dialogue.Conversational):
 
     def in_template(
         self, model: "Model", examples: Examples, prompts: list[Messages], sides: Sequence[list[Messages]]
-    ) -> list[tuple[list[dialogue.Encoded], bool]]:
+    ) -> list[tuple[list["Encoded"], bool]]:
         """For each prompt its text with each side's reply, and whether they were cut."""
         chat, limit = dialogue.chat_of(model, self.needs_turns(examples)), self.limit(model.architecture)
         wholes = (

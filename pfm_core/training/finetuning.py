@@ -4,14 +4,10 @@ import gc
 import itertools
 import json
 import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
 import torch.distributed as dist
 
 from pfm_core import storage
@@ -34,15 +30,14 @@ from pfm_core.tasks.adaptation import adapted, templated, trainable
 from pfm_core.tasks.examples import Examples, columns_by_name
 from pfm_core.tasks.preferences import differences
 from pfm_core.tasks.rewarded import Rewarded
-from pfm_core.tasks.seq2seq import Seq2Seq, reserve
+from pfm_core.tasks.seq2seq import reserve
 from pfm_core.tasks.task import Lesson, Trainable
-from pfm_core.training import defaults, methods, ranks, teaching
+from pfm_core.training import defaults, held_out, methods, ranks, teaching
 from pfm_core.training.loop import Trainer
 from pfm_core.training.pulse import Pulse
 from pfm_core.training.rollouts import Rollouts, closing_figures
 from pfm_core.training.settings import Finetune
 from pfm_core.training.sharing import once, shared_out
-from pfm_core.training.validation import Validation
 
 Outcome = tuple[dict[str, str], dict[str, Any]]  # the digests of the model's files, and the run's figures
 
@@ -67,7 +62,7 @@ def finetune(
     figures: dict[str, Any] = {"examples": len(train)}
     architecture = adapted(origin.read_architecture(start), train, placement)
     if not validation and (count := defaults.validation_examples(placement, len(train))):
-        validation, train = _held_out(train, trainable(placement).kin(train), count, seed)
+        validation, train = held_out.split(train, trainable(placement).kin(train), count, seed)
     run = _Finetuning(start, architecture, validation, placement, trainable(placement), seed, pulse)
 
     if unlabeled and not teacher:
@@ -84,17 +79,6 @@ def finetune(
         layout = {"format": origin.FORMAT, "columns": columns_by_name(placement)}
         files = storage.write_folder(folder, {origin.TASK: json.dumps(layout).encode()}) | files
     return files, figures | {"validation_examples": len(validation or ())} | stats
-
-
-def _held_out(examples: Examples, kin: Sequence[Any], count: int, seed: int) -> tuple[Examples, Examples]:
-    """Up to `count` examples, and the rest. Kin stay together, unless that would leave nothing to hold out."""
-    groups, held = defaultdict(list), list[int]()
-    for index, key in enumerate(kin):
-        groups[key].append(index)
-    members = [each for each in groups.values() if len(each) <= count] or [[index] for index in range(len(kin))]
-    for number in np.random.default_rng(seed).permutation(len(members)):
-        held += members[number] * (len(held) + len(members[number]) <= count)
-    return examples.take(sorted(held)), examples.take(sorted(set(range(len(kin))) - set(held)))
 
 
 @dataclass(frozen=True)
@@ -115,9 +99,8 @@ class _Finetuning:
             model, lm_head = blueprint.model, None
             model.tokenizer = templated(before, model.tokenizer, examples, settings)
             lessons, warnings = self._lessons(model, examples)
-            schedule = defaults.scaled_to(
-                defaults.finetuning_schedule(settings, own, len(lessons), new_head), blueprint
-            )
+            schedule = defaults.finetuning_schedule(settings, own, len(lessons), new_head)
+            schedule = defaults.scaled_to(schedule, blueprint)
             if settings.task == "regress":
                 blueprint = methods.standardised(blueprint, examples["label"], new_head)
             methods.apply_method(blueprint, settings, self.seed)
@@ -134,7 +117,7 @@ class _Finetuning:
             if validation:
                 usual = math.ceil(min(schedule.steps / 4, len(lessons) / settings.batch_size * trainer.feed.round))
                 every = settings.validate_every or usual
-                trainer.validate(self._validation(model, validation, every, trainer.arrangement.zero == 3))
+                trainer.validate(held_out.validation_on(validation, self.task, trainer, settings, every))
             files, stats = trainer.train()
             if settings.method == "lora" and FAMILIES[before.family].classes.get(own.output):
                 _write_adapter(trainer, f"{folder}/{origin.ADAPTER}", base)
@@ -169,32 +152,13 @@ class _Finetuning:
         def margins() -> list[float]:
             model, pairs = frozen(start, trainer.engine.dtype), train.take(seen)
             pairs += self.validation or train.take([])
-            return shared_out(
-                lambda some: differences(self.task.predict(model, some, quietly)).tolist(), pairs, self.pulse
-            )
+            scored = shared_out(lambda some: self.task.predict(model, some, quietly), pairs, self.pulse)
+            return list(differences(scored).tolist())
 
         with self.pulse.slow_work():
             found = once(f"{trainer.folder}/reference.json", margins)
         objective.reference[seen] = found[: len(seen)]
         return self.validation and self.validation.having(reference=found[len(seen) :])
-
-    def _validation(self, model: Model, examples: Examples, every: int, in_step: bool) -> Validation:
-        """Under ZeRO 3 the model runs only `in_step`: if all ranks run it alike. Text is judged by its loss."""
-        task = self.task
-
-        def of_each(function: Callable[[Examples], Sequence[Any]]) -> list[Any]:
-            with torch.compiler.set_stance("force_eager"):
-                return list(function(examples)) if in_step else shared_out(function, examples, self.pulse)
-
-        def score() -> float:
-            if isinstance(task, Seq2Seq):
-                return float(np.concatenate(of_each(lambda some: task.nats(model, some))).mean())
-            predictions = of_each(lambda some: task.predict(model, some, quietly))
-            found = task.measure(model.architecture, examples, predictions)[metric].value
-            return ranks.from_each(found)[0]  # a user's function need not give them all the same
-
-        metric = self.settings.metric or task.criteria(model.architecture)[0]
-        return Validation(metric, score, every, self.settings.patience)
 
 
 def _write_adapter(trainer: Trainer, folder: str, base: str | None) -> None:

@@ -65,21 +65,18 @@ class Rollouts(Feed):
         )
 
     def _roll_out(self, number: int) -> None:
-        count = self.batch_size // self.objective.samples
-        ours = cut(range(number * count, (number + 1) * count), dist.get_world_size())[dist.get_rank()]
-        episodes, texts = zip(*itertools.chain(*ranks.from_each(self._play(ours))), strict=True)
+        copies = self.objective.samples
+        places = range(number * self.batch_size // copies, (number + 1) * self.batch_size // copies)
+        played = ranks.from_each(self._play(cut(places, dist.get_world_size())[dist.get_rank()]))
+        episodes, texts = zip(*itertools.chain(*played), strict=True)
         rewards = np.array([each.reward for each in episodes], float)
-        asked = self.objective.indices(range(number * count, (number + 1) * count))
-        shown = zip(
-            asked[:_SAMPLES], texts[:: self.objective.samples], rewards[:: self.objective.samples], strict=False
-        )
+        shown = zip(self.objective.indices(places[:_SAMPLES]), texts[::copies], rewards[::copies], strict=False)
+        ends = [has_ended(self.reference, each.reading.targets, self.sampling.stop) for each in episodes]
         self._figures = {
             "reward": float(rewards.mean()),
             "kl": float(np.mean([(each.logs - each.reference).sum() for each in episodes])),
             "length": float(np.mean([len(each.logs) for each in episodes])),
-            "stopped": float(
-                np.mean([has_ended(self.reference, e.reading.targets, self.sampling.stop) for e in episodes])
-            ),
+            "stopped": float(np.mean(ends)),
             "samples": [self.task.sample(self.examples, *each) for each in shown],
         }
         self.scalars["tokens"] += sum(len(each.reading) for each in episodes)

@@ -18,7 +18,7 @@ from pfm_core.shards.packing import IGNORE
 from pfm_core.tasks.examples import read_examples
 from pfm_core.tasks.settings import Asking
 from pfm_core.tasks.task import task_of
-from pfm_core.training.finetuning import _held_out
+from pfm_core.training import held_out
 from pfm_core.training.settings import Finetune
 from pfm_tokenizers.chat import TEMPLATE, with_template
 from samples import write_jsonl
@@ -178,6 +178,7 @@ def test_what_is_too_long_keeps_its_reply_and_has_an_end_only_if_that_is_whole(t
         ("reward", [{"chosen": [ASKED], "rejected": [ASKED, SAID]}], "must end in a reply"),
         ("reward", [{"chosen": [ASKED, SAID], "rejected": [message("user", "Hi"), SAID]}], "the same message"),
         ("dpo", [{"chosen": json.dumps([ASKED, SAID])[:-9], "rejected": "No"}], "cut off"),
+        ("dpo", [{"query": "Hi", "chosen": "Yes", "rejected": "No"}], "no prompts"),
         ("grpo", [{"prompt": "1+1", "answer": 2}, {"prompt": "Hi"}], "a.jsonl:2: no column 'answer'"),
     ],
 )
@@ -216,7 +217,7 @@ def test_pairs_with_one_prompt_are_held_out_together(tmp_path):
     task, examples = read(
         tmp_path, [{"prompt": f"{n % 20}", "chosen": "Yes", "rejected": f"{n}"} for n in range(60)], "reward"
     )
-    held, rest = (task.kin(each) for each in _held_out(examples, task.kin(examples), 7, seed=0))
+    held, rest = (task.kin(each) for each in held_out.split(examples, task.kin(examples), 7, seed=0))
     assert (len(held), len(rest), set(held) & set(rest)) == (6, 54, set())
 
 

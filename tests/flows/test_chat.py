@@ -64,6 +64,7 @@ def test_preview_marks_the_assistants_turns(recipe):
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_the_chain_from_a_base_model_to_a_chat(engines, ui, recipe, tmp_path):
     stages = pfm_flows.run(recipe)["stages"]
     assert 0 <= stages["evaluate.wins"]["stats"]["metrics"]["win_rate"] <= 1
