@@ -1,6 +1,6 @@
 """That each stage learns, on real data through `pfm run`, scored on prompts that it has not seen. Draws curves.png.
 
-Usage: python benchmarks/alignment/learning.py DATA FOLDER [dolly] [sentiment] [arithmetic]
+Usage: python benchmarks/alignment/learning.py DATA FOLDER [dolly] [harmless] [sentiment] [arithmetic]
 """
 
 import gzip
@@ -24,7 +24,8 @@ from samples import read_jsonl, write_jsonl
 
 data, folder = (Path(each).resolve() for each in sys.argv[1:3])
 folder.mkdir(exist_ok=True)
-GPT, SENTIMENT = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+GPT, BERT = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased"
+SENTIMENT, ONE_PASS = f"{BERT}-finetuned-sst-2-english", {"epochs": 1, "batch_size": 16}
 
 
 def run(name, start, finetune, evaluate):
@@ -45,33 +46,23 @@ def curve(stages, finetune, key):
 
 
 def dolly():
-    """Instructions, and then Anthropic's preferences for harmless replies."""
+    train, dev = (f"{data}/tasks/instructions/dolly_{name}.jsonl.gz" for name in ("dev", "valid"))
+    sft, training = {"task": "sft", "max_length": 256}, {"train": train, "validation": "5%", "validate_every": 10}
+    scoring = sft | {"data": dev}
+    writing = scoring | {"limit": 64, "max_tokens": 200, "temperature": 0.7}
+    evaluate = {"before": scoring, "sft": scoring, "writing-before": writing, "writing": writing | {"of": "sft"}}
+    stages = run("dolly", GPT, {"sft": sft | training | ONE_PASS}, evaluate)
+    return {"SFT: validation loss": curve(stages, "sft", "validation")}
+
+
+def harmless():
     pairs = gzip.decompress((data / "tasks/preferences/hh_harmless_base_test.jsonl.gz").read_bytes()).splitlines(True)
     for name, part in {"pairs": pairs[:-500], "pairs-dev": pairs[-500:]}.items():
         (folder / f"{name}.jsonl").write_bytes(b"".join(part))
-    train, dev = (f"{data}/tasks/instructions/dolly_{name}.jsonl.gz" for name in ("dev", "valid"))
-    sft, reward = {"task": "sft", "max_length": 256}, {"task": "reward", "max_length": 128}
-    writing = sft | {"data": dev, "limit": 64, "max_tokens": 200, "temperature": 0.7}
-    one_pass = {"epochs": 1, "batch_size": 16}
-    stages = run(
-        "dolly",
-        GPT,
-        {
-            "sft": sft | one_pass | {"train": train, "validation": "5%", "validate_every": 10},
-            "reward": reward | one_pass | {"train": "pairs.jsonl", "from": "sft"},
-        },
-        {
-            "before": sft | {"data": dev},
-            "sft": sft | {"data": dev},
-            "writing-before": writing,
-            "writing": writing | {"of": "sft"},
-            "reward": reward | {"data": "pairs-dev.jsonl"},
-        },
-    )
-    return {
-        "SFT: validation loss": curve(stages, "sft", "validation"),
-        "Reward: validation accuracy": curve(stages, "reward", "validation"),
-    }
+    reward = {"task": "reward", "max_length": 72}
+    finetune = {"reward": reward | ONE_PASS | {"train": "pairs.jsonl"}}
+    stages = run("harmless", BERT, finetune, {"reward": reward | {"data": "pairs-dev.jsonl"}})
+    return {"Reward: validation accuracy": curve(stages, "reward", "validation")}
 
 
 def sentiment():
@@ -136,15 +127,14 @@ def arithmetic():
 def draw(curves):
     from matplotlib.figure import Figure
 
-    figure = Figure((1.6 * len(curves), 4.4), layout="constrained")
-    for axes, (title, points) in zip(
-        figure.subplots(2, len(curves) // 2, squeeze=False).T.flat, curves.items(), strict=True
-    ):
+    figure = Figure((1.7 * len(curves) + 1, 4.6), layout="constrained")
+    panels = figure.subplots(2, (len(curves) + 1) // 2, squeeze=False).T.flat
+    for axes, (title, points) in zip(panels, curves.items(), strict=False):
         axes.plot(*zip(*points, strict=True), marker=".")
         axes.set(title=title, xlabel="step")
     figure.savefig(folder / "curves.png", dpi=80)
 
 
-parts = {part.__name__: part for part in (dolly, sentiment, arithmetic)}
+parts = {part.__name__: part for part in (dolly, harmless, sentiment, arithmetic)}
 with embedded_ray(), server.connection():
     draw({title: points for name in sys.argv[3:] or parts for title, points in parts[name]().items()})

@@ -40,9 +40,9 @@ SETUPS = {
         "packed": PLAIN | {"packing": True},
         "one by one": PLAIN | {"per_device_train_batch_size": 1},
     },
-    "dpo": {
+    "dpo": {  # eight pairs at once without recomputing take more than 24 GB
         "as it comes": {},
-        "reference first": PLAIN | {"precompute_ref_log_probs": True},
+        "two by two": PLAIN | {"precompute_ref_log_probs": True, "per_device_train_batch_size": 2},
         "one by one": PLAIN | {"precompute_ref_log_probs": True, "per_device_train_batch_size": 1},
     },
 }

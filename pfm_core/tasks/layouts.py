@@ -57,7 +57,7 @@ LAYOUTS = {
     "conll": Layout(("tag",), reader="conll"),
     "conllu": Layout(("tag",), reader="conllu"),
     "dialogsum": Layout(("seq2seq",), {"text": "dialogue"}, _dialogsum),
-    "gsm8k": Layout(("generate",), {"prompt": "Question: {question}\nAnswer:"}),
+    "gsm8k": Layout(("generate", "grpo"), {"prompt": "Question: {question}\nAnswer:"}),
     "hellaswag": Layout(("choice",), {"answer": "label"}, _hellaswag),
     "lambada": Layout(("last-word", "perplexity")),
     "lines": Layout(("perplexity", "pseudo-perplexity", "last-word", "classify", "regress", "seq2seq"), reader="lines"),

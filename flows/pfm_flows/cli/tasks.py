@@ -68,6 +68,7 @@ def evaluate(
     limit: Annotated[int | None, typer.Option(help="Scores only the first so many examples.")] = None,
     shots: Annotated[int, typer.Option(help="Solved examples before each prompt.")] = 0,
     shots_from: Annotated[str | None, typer.Option(metavar="FILE", help="Where to draw them from.")] = None,
+    max_length: Annotated[int | None, typer.Option(help="The most tokens of a conversation to read.")] = None,
     max_tokens: MaxTokens = None,
     stop: Stop = None,
     extract: Annotated[str | None, typer.Option(metavar="REGEX", help="Finds the answer in a reply.")] = None,
@@ -90,7 +91,7 @@ def evaluate(
         file = {"data": data, "layout": layout, "map": function, "header": header, "labels": labels, "limit": limit}
         asking = {"shots": shots, "shots_from": shots_from, "stride": stride, "seed": seed, "extract": extract}
         writing = {"max_tokens": max_tokens, "stop": stops(stop), "samples": samples, "temperature": temperature}
-        judging = {"beams": beams, "chat": chat, "reward": reward, "against": against}
+        judging = {"beams": beams, "chat": chat, "reward": reward, "against": against, "max_length": max_length}
         settings = task_settings(Evaluate, columns, task=task, **file, **asking, **writing, **judging)
         if predictions:
             prediction_files.check_destination(predictions, [data, labels, shots_from])

@@ -7,9 +7,10 @@ from pfm_core import storage
 from pfm_core.errors import Mistake
 from pfm_core.models import origin
 from pfm_core.models.architecture import Architecture
+from pfm_core.tasks import TASKS
 from pfm_core.tasks.examples import Examples, read_examples
 from pfm_core.tasks.settings import TaskFile
-from pfm_core.training.defaults import finetuning_schedule
+from pfm_core.training.defaults import finetuning_schedule, samples, updates
 from pfm_core.training.settings import Placement
 from pfm_flows.stages import task_files
 from pfm_flows.stages.job import Job
@@ -46,14 +47,11 @@ class Finetune(Stage):
         return {key: read_examples(url, self.own.without_labels(), key == "validation") for key, url in files}
 
     def settings(self, inputs: Inputs) -> dict[str, Any]:
-        apart = {
-            *Placement.model_fields,
-            *(key for key, url in self.files.items() if url),
-            "origin",
-            "teacher",
-            "max_kl",
-        }
+        files = (key for key, url in self.files.items() if url)
+        apart = {*Placement.model_fields, *files, "origin", "teacher", "max_kl"}
         settings = self.own.deciding(exclude=apart) | {"batch_size": self.own.batch_size, "seed": self.recipe.seed}
+        chosen = {"beta": self.own.beta_in_force, "samples": samples(self.own), "updates": updates(self.own)}
+        settings |= {name: value for name, value in chosen.items() if name in TASKS[self.own.task].options}
         if model := inputs.get(self.needs[0]):
             schedule = finetuning_schedule(self.own, origin.read_architecture(model.path), examples=1)
             settings |= {name: getattr(schedule, name) for name in _DERIVED}
