@@ -22,7 +22,7 @@ CHAIN = {
     "reward": {"task": "reward", "start": "sft", "train": "pairs.jsonl", "epochs": 3, "batch_size": 16},
     "encoder": {"task": "reward", "start": "bert", "train": "pairs.jsonl", "learning_rate": 0.004, "batch_size": 16},
     "dpo": DPO,
-    "dpo-lora": DPO | {"method": "lora", "learning_rate": 0.002},
+    "dpo-lora": DPO | {"method": "lora", "learning_rate": 0.002, "beta": 1},
     "ppo": PPO | {"steps": 60, "learning_rate": 0.001},
     "ppo-lora": PPO | {"steps": 60, "learning_rate": 0.002, "method": "lora", "reward": "encoder"},
     "grpo": GRPO | {"steps": 60, "learning_rate": 0.001},
@@ -120,6 +120,7 @@ def test_an_adapter_gives_the_merged_model_in_peft(runs):
     torch.testing.assert_close(theirs(ids).logits, pfm_core.load(runs / "ppo-lora")(ids), atol=1e-4, rtol=0)
 
 
+@pytest.mark.lengthy
 def test_runs_resume_on_two_ranks_as_they_would_have_gone_on(runs):
     for name in SHORT:
         cut_off(runs / f"short-{name}", runs / f"moved-{name}")

@@ -15,7 +15,7 @@ from pfm_core.objectives.pretraining import Pretraining
 from pfm_core.objectives.series import Texts
 from pfm_core.shards.packing import IGNORE, Rows
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.lengthy]
 
 LAYOUTS = {"zero2": {"zero": 2, "micro_batch": 2}, "zero3": {"zero": 3}, "bf16": {"zero": 2, "precision": "bf16"}}
 
