@@ -96,7 +96,7 @@ def writing(
     own = model.architecture
     budget = min(sampling.max_tokens, own.context) if own.output == "sequence" else sampling.max_tokens
     texts = [prompt for prompt in prompts for _ in range(copies)]
-    keys = keys or [xxhash.xxh64_intdigest(str(list(prompt)).encode()) for prompt in prompts]
+    keys = keys or list(map(usual_key, prompts))
     for batch in _batches(model, texts, budget, sampling.beams):
         if sampling.beams > 1:
             found = beams.search(model, [texts[index] for index in batch], budget, sampling.beams)
@@ -113,6 +113,10 @@ def writing(
                 if len(new) == budget or has_ended(model, new, sampling.stop):
                     del written[row]
                 yield batch[row], new, row not in written
+
+
+def usual_key(prompt: Sequence[int]) -> int:
+    return xxhash.xxh64_intdigest(str(list(prompt)).encode())
 
 
 def _batches(model: Model, texts: Sequence[Sequence[int]], budget: int, rows_each: int) -> Iterator[list[int]]:

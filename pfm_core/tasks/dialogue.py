@@ -1,6 +1,8 @@
 """What the tasks on conversations share: putting them into a model's chat template and context."""
 
+import itertools
 from array import array
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -101,6 +103,9 @@ class Conversational(Trainable):
         return "turns" in examples.columns or any(len(each) > 1 for each in self.prompts(examples))
 
     def posed(self, examples: Examples) -> Examples:
+        """A prompt that comes again gets another sample."""
+        counters = defaultdict[str, Iterator[int]](itertools.count)
+        examples = examples.having(repeats=[next(counters[plain_text(each)]) for each in self.prompts(examples)])
         return examples.having(turns=[True] * len(examples)) if self.needs_turns(examples) else examples
 
     def everything(self, examples: Examples) -> Iterator[Messages]:
@@ -117,7 +122,7 @@ class Conversational(Trainable):
                 refuse_markers(messages, markers)
 
     def texts(self, examples: Examples) -> list[list[str]]:
-        return [[each["content"] for each in messages] for messages in self.prompts(examples)]
+        return [[each["content"] for each in messages] for messages in self.everything(examples)]
 
     def kin(self, examples: Examples) -> Sequence[Any]:
         return [plain_text(each) or index for index, each in enumerate(self.prompts(examples))]

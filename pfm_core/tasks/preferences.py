@@ -80,9 +80,6 @@ class Pairs(dialogue.Conversational):
     def prompts(self, examples: Examples) -> list[Messages]:
         return self.pairs(examples)[0]
 
-    def texts(self, examples: Examples) -> list[list[str]]:
-        return [[each["content"] for each in messages] for messages in self.everything(examples)]
-
     def measure(self, own: Architecture, examples: Examples, predictions: list[Prediction]) -> dict[str, Metric]:
         margins = self.margins(examples, differences(predictions))
         return {"accuracy": share_ahead(margins), "loss": mean(np.logaddexp(0, -margins))}

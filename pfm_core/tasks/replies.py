@@ -25,11 +25,13 @@ def posed(model: "Model", chat: "Chat", examples: Examples, prompts: Sequence[Me
 def write(
     model: "Model", chat: "Chat", examples: Examples, prompts: Sequence[Messages], own: Asking, progress: "Progress"
 ) -> list[Prediction]:
-    from pfm_core.inference.generation import Sampling, has_ended, sample, text_of
+    from pfm_core.inference.generation import Sampling, has_ended, sample, text_of, usual_key
 
     lessons = posed(model, chat, examples, prompts, own)
     sampling = Sampling(budget(model.architecture, own), own.temperature or 0, stop=own.stop, seed=own.seed)
-    written = sample(model, [each.readings[0].ids for each in lessons], sampling, progress)
+    asked = [each.readings[0].ids for each in lessons]
+    keys = [usual_key(ids) + (repeats or 0) for ids, repeats in zip(asked, examples.get("repeats"), strict=True)]
+    written = sample(model, asked, sampling, progress, keys=keys)
     return [
         {"prediction": text_of(model, lesson.readings[0].ids, new, own.stop), "length": len(new)}
         | {"stopped": has_ended(model, new, own.stop), "truncated": lesson.truncated}

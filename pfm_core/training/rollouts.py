@@ -118,8 +118,8 @@ class Rollouts(Feed):
 
 
 def closing_figures(folder: str) -> dict[str, Any]:
-    """The means over the last tenth of the rounds, and the first round's reward."""
+    """The means over the last tenth of the rounds, and the reward over the first tenth."""
     rounds = ranks.from_first(lambda: [each for each in history.logged_steps(folder) if "samples" in each])
-    last = rounds[-math.ceil(len(rounds) / 10) :]
+    first, last = rounds[: (tenth := math.ceil(len(rounds) / 10))], rounds[-tenth:]
     means = {name: float(np.mean([each[name] for each in last])) for name in ("reward", "kl", "length", "stopped")}
-    return means | {"first_reward": rounds[0]["reward"]}
+    return means | {"first_reward": float(np.mean([each["reward"] for each in first]))}

@@ -213,6 +213,12 @@ def test_a_reward_function_that_fails_is_named_with_its_example(tmp_path, body, 
         task.rewards(examples, ["Yes"])
 
 
+def test_a_repeated_prompt_gets_another_sample_whichever_worker_has_it(tmp_path):
+    task, examples = read(tmp_path, [{"prompt": "Hi", "answer": 1}] * 2, "grpo", temperature=1, max_tokens=8)
+    first, second = task.predict(chat_model(), posed := task.posed(examples), lambda *_: None)
+    assert first != second == task.predict(chat_model(), posed.take([1]), lambda *_: None)[0]
+
+
 def test_pairs_with_one_prompt_are_held_out_together(tmp_path):
     task, examples = read(
         tmp_path, [{"prompt": f"{n % 20}", "chosen": "Yes", "rejected": f"{n}"} for n in range(60)], "reward"
