@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.signal import lfilter
 from torch import Tensor, nn
 
 from pfm_core.devices import send
@@ -106,6 +105,8 @@ class Ppo(Policy):
 
     def columns(self, episodes: Sequence[Episode]) -> list[tuple[Array, Array]]:
         """GAE (Schulman et al., 2016), standardised over the round, and the returns."""
+        from scipy.signal import lfilter  # which no other finetuning should wait for
+
         advantages = []
         for each in episodes:
             assert each.values is not None, "a rollout asks the value head"

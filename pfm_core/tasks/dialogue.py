@@ -91,6 +91,9 @@ class Conversational(Trainable):
         self.refuse(own)
         return own.for_output("next", task=self.settings.task)
 
+    def solved(self, model: "Model", examples: Examples) -> list[Lesson]:
+        return self.lessons(model, examples)
+
     def limit(self, own: Architecture) -> int:
         return min(own.context, self.settings.max_length or own.context)
 

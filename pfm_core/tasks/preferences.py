@@ -182,9 +182,6 @@ class Dpo(Pairs):
         texts = self.in_template(model, examples, *self.pairs(examples))
         return [Lesson([dialogue.scored(*each) for each in pair], cut) for pair, cut in texts]
 
-    def solved(self, model: "Model", examples: Examples) -> list[Lesson]:
-        return self.lessons(model, examples)
-
     def scores(self, model: "Model", lessons: list[Lesson], progress: "Progress") -> list[list[float]]:
         from pfm_core.inference.scoring import token_scores
 

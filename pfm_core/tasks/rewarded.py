@@ -49,9 +49,6 @@ class Rewarded(dialogue.Conversational):
     def lessons(self, model: "Model", examples: Examples) -> list[Lesson]:
         return replies.posed(model, self._chat(model, examples), examples, self.prompts(examples), self.settings)
 
-    def solved(self, model: "Model", examples: Examples) -> list[Lesson]:
-        return self.lessons(model, examples)
-
     def predict(self, model: "Model", examples: Examples, progress: "Progress") -> list[Prediction]:
         chat, prompts = self._chat(model, examples), self.prompts(examples)
         found = replies.write(model, chat, examples, prompts, self.settings, progress)

@@ -100,10 +100,9 @@ class LiveView:
         if not note or now - task.shown < pause:
             return
         task.shown = now
-        key, description = artifact_key(self.recipe.name, task.name, "progress"), note.replace("  ", "  \n")
-        self._put(
-            client, task, key=key, type="progress", data=percent, description=description
-        )  # a line for each figure
+        key = artifact_key(self.recipe.name, task.name, "progress")
+        description = note.replace("  ", "  \n")  # a line for each figure
+        self._put(client, task, key=key, type="progress", data=percent, description=description)
         if now - task.logged > max(_LOG_SECONDS, 10 * pause):
             task.logged = now
             task.logger.info("%s", note)
